@@ -1,0 +1,78 @@
+"""The workloads that both sides train. Run as a script to write the rows of one."""
+
+import json
+import random
+import sys
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEARNING_RATE = 1e-6
+GROUP_SIZE = 8
+ROWS = 128
+
+
+def score(completion: str, row: dict[str, Any]) -> float:
+    """Varies within every group, so that skipping flat groups earns nothing."""
+    return zlib.crc32(completion.encode()) / 2**32
+
+
+def short() -> list[str]:
+    pairs = [random.sample(range(10, 100), 2) for _ in range(ROWS)]
+    return [f"Which number is larger, {a} or {b}?" for a, b in pairs]
+
+
+def reasoning() -> list[str]:
+    import reasoning_gym
+
+    problems = reasoning_gym.create_dataset("gsm_symbolic", size=ROWS, seed=0)
+    return [problem["question"] for problem in problems]
+
+
+def document() -> list[str]:
+    goods = ["flour", "barley", "timber", "wool", "salt", "copper", "linen", "apples"]
+    towns = ["Ashford", "Brill", "Colne", "Denby", "Elmet", "Frome", "Goole", "Hythe"]
+
+    def entry(day: int) -> str:
+        load = f"{random.randrange(10, 100)} crates of {random.choice(goods)}"
+        return f"On day {day} the barge took {load} to {random.choice(towns)}."
+
+    return [
+        " ".join(entry(day) for day in range(1, 29))
+        + f"\n\nDescribe what happened on day {random.randrange(1, 29)} and the day after."
+        for _ in range(ROWS)
+    ]
+
+
+@dataclass(frozen=True)
+class Workload:
+    system: str
+    questions: Callable[[], list[str]]
+    groups: int
+    max_tokens: int
+
+
+WORKLOADS = {
+    "short": Workload("Answer very briefly.", short, groups=8, max_tokens=12),
+    "reasoning": Workload(
+        "Solve the problem step by step, then give the final answer as a number.",
+        reasoning,
+        groups=4,
+        max_tokens=96,
+    ),
+    "document": Workload("Answer from the log below.", document, groups=2, max_tokens=32),
+}
+
+
+def write_rows(workload: Workload, path: Path) -> None:
+    random.seed(0)
+    system = {"role": "system", "content": workload.system}
+    rows = [{"prompt": [system, {"role": "user", "content": q}]} for q in workload.questions()]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+if __name__ == "__main__":
+    write_rows(WORKLOADS[sys.argv[1]], Path(sys.argv[2]))

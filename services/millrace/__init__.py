@@ -1,0 +1,1 @@
+"""Asynchronous post-training of language models with RL and on-policy distillation."""

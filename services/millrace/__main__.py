@@ -1,0 +1,3 @@
+from millrace.launch.cli import app
+
+app(prog_name="millrace")

@@ -1,0 +1,1 @@
+"""The service that stores jobs and serves their results."""

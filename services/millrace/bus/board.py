@@ -1,0 +1,89 @@
+"""What the services tell one another beside the streams: lease, record, heartbeats and logs."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from millrace.bus.connection import Bus
+from millrace.vocabulary import Role
+
+LAPSE_SECONDS = 10
+_MAX_LOG_LINES = 10_000
+_HOLD = """
+local holder = redis.call('GET', KEYS[1])
+if holder and holder ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
+if ARGV[3] == '' then redis.call('DEL', KEYS[2])
+else redis.call('SET', KEYS[2], ARGV[3], 'EX', ARGV[2]) end
+return 1
+"""
+
+
+class Record(BaseModel):
+    """The attempt that workers should serve. Only the holder of the lease writes it."""
+
+    attempt: str
+    job_id: str
+    job: dict[str, Any]
+    files: dict[str, str]
+    weights: str  # the learner's gRPC address
+    placement: dict[str, list[str]] = {}  # the workers that host each teacher instance
+    rollout_replicas: int = 1
+
+
+class Heartbeat(BaseModel):
+    id: str
+    role: Role
+    device: str
+    monitor: str = ""
+    attempt: str | None = None
+    state: Literal["idle", "loading", "ready", "refused"] = "idle"
+    models: list[str] = []
+    error: str | None = None
+    seen: float = 0.0  # on Redis's clock
+
+
+class Board:
+    def __init__(self, bus: Bus) -> None:
+        self._bus, self._redis = bus, bus.redis
+        self._hold = bus.redis.register_script(_HOLD)
+
+    def hold(self, learner: str, record: Record | None) -> bool:
+        """Takes or renews the lease and sets the record, unless another learner holds it."""
+        keys = [self._bus.key("lease"), self._bus.key("record")]
+        return bool(
+            self._hold(keys, [learner, LAPSE_SECONDS, record.model_dump_json() if record else ""])
+        )
+
+    def record(self) -> Record | None:
+        stored = self._redis.get(self._bus.key("record"))
+        return Record.model_validate_json(stored) if stored else None
+
+    def beat(self, heartbeat: Heartbeat) -> None:
+        stamped = heartbeat.model_copy(update={"seen": self._now()})
+        key, pipeline = self._bus.key("workers"), self._redis.pipeline()
+        pipeline.hset(key, heartbeat.id, stamped.model_dump_json())
+        pipeline.expire(key, 6 * LAPSE_SECONDS).execute()
+
+    def workers(self) -> list[Heartbeat]:
+        """The live ones, by id. The others are forgotten."""
+        key, oldest = self._bus.key("workers"), self._now() - LAPSE_SECONDS
+        known = [Heartbeat.model_validate_json(each) for each in self._redis.hvals(key)]
+        if dead := [worker.id for worker in known if worker.seen < oldest]:
+            self._redis.hdel(key, *dead)
+        return sorted((worker for worker in known if worker.seen >= oldest), key=lambda w: w.id)
+
+    def send_logs(self, attempt: str, role: Role, lines: Sequence[str]) -> None:
+        key, pipeline = self._bus.key("attempt", attempt, "logs"), self._redis.pipeline()
+        pipeline.rpush(key, *(f"{role} {line}".encode(errors="replace") for line in lines))
+        pipeline.ltrim(key, -_MAX_LOG_LINES, -1).expire(key, 6 * LAPSE_SECONDS).execute()
+
+    def take_logs(self, attempt: str) -> list[tuple[str, str]]:
+        """Each line with the role of the worker that sent it."""
+        lines = self._redis.lpop(self._bus.key("attempt", attempt, "logs"), _MAX_LOG_LINES) or []
+        return [line.decode().partition(" ")[::2] for line in lines]
+
+    def _now(self) -> float:
+        seconds, microseconds = self._redis.time()
+        return float(seconds + microseconds / 1e6)

@@ -1,0 +1,109 @@
+"""Prompts and groups to and from protobuf. Decoding raises ValueError on a malformed body."""
+
+import math
+from typing import cast, get_args
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+
+from millrace.bus.v1 import messages_pb2 as wire
+from millrace.vocabulary import Finish, Group, Prompt, Sample, Ticket, Trace
+
+
+def encode_prompt(prompt: Prompt) -> bytes:
+    return wire.Prompt(
+        agent=prompt.agent,
+        row=prompt.row,
+        tokens=prompt.tokens.tobytes(),
+        samples=prompt.samples,
+        max_tokens=prompt.max_tokens,
+        temperature=prompt.temperature,
+        oldest_version=prompt.oldest_version,
+    ).SerializeToString()
+
+
+def decode_prompt(ticket: Ticket, body: bytes) -> Prompt:
+    _parse(message := wire.Prompt(), body)
+    if not (message.tokens and message.samples and message.max_tokens):
+        raise ValueError("the prompt asks for nothing")
+    return Prompt(
+        ticket=ticket,
+        agent=message.agent,
+        row=message.row,
+        tokens=np.frombuffer(message.tokens, np.int32),
+        samples=message.samples,
+        max_tokens=message.max_tokens,
+        temperature=message.temperature,
+        oldest_version=message.oldest_version,
+    )
+
+
+def encode_group(group: Group) -> bytes:
+    samples = map(_encode_sample, group.samples)
+    return wire.Group(
+        agent=group.agent, samples=samples, error=_utf8(group.error)
+    ).SerializeToString()
+
+
+def decode_group(ticket: Ticket, body: bytes) -> Group:
+    _parse(message := wire.Group(), body)
+    samples = tuple(map(_decode_sample, message.samples))
+    return Group(ticket, message.agent, samples, message.error or None)
+
+
+def _encode_sample(sample: Sample) -> wire.Sample:
+    teacher = sample.teacher_logprobs
+    return wire.Sample(
+        traces=[
+            wire.Trace(tokens=t.tokens.tobytes(), chosen=t.chosen.tobytes()) for t in sample.traces
+        ],
+        logprobs=sample.logprobs.tobytes(),
+        versions=sample.versions.tobytes(),
+        finish=sample.finish,
+        text=sample.text,
+        reward=sample.reward,
+        feedback=_utf8(sample.feedback),
+        extra={_utf8(name) or "": value for name, value in sample.extra.items()},
+        teacher_logprobs=None if teacher is None else teacher.tobytes(),
+    )
+
+
+def _decode_sample(message: wire.Sample) -> Sample:
+    taught = message.HasField("teacher_logprobs")
+    sample = Sample(
+        traces=tuple(
+            Trace(np.frombuffer(trace.tokens, np.int32), np.frombuffer(trace.chosen, np.uint8) > 0)
+            for trace in message.traces
+        ),
+        logprobs=np.frombuffer(message.logprobs, np.float32),
+        versions=np.frombuffer(message.versions, np.int32),
+        finish=cast(Finish, message.finish),
+        text=message.text,
+        reward=message.reward if message.HasField("reward") else None,
+        feedback=message.feedback if message.HasField("feedback") else None,
+        extra=dict(message.extra),
+        teacher_logprobs=np.frombuffer(message.teacher_logprobs, np.float32) if taught else None,
+    )
+    chosen = sum(int(trace.chosen.sum()) for trace in sample.traces)
+    arrays = (sample.logprobs, sample.versions, sample.teacher_logprobs)
+    if (
+        not chosen
+        or any(not len(t.tokens) == len(t.chosen) > 1 or t.chosen[0] for t in sample.traces)
+        or any(array is not None and len(array) != chosen for array in arrays)
+    ):
+        raise ValueError("a sample's tokens and per-token values do not line up")
+    if sample.finish not in get_args(Finish) or not math.isfinite(sample.reward or 0):
+        raise ValueError("a sample has no valid finish reason or reward")
+    return sample
+
+
+def _parse(message: Message, body: bytes) -> None:
+    try:
+        message.ParseFromString(body)
+    except DecodeError as error:
+        raise ValueError(str(error)) from None
+
+
+def _utf8(text: str | None) -> str | None:
+    """Text from user code may hold lone surrogates, which protobuf refuses."""
+    return text and text.encode(errors="replace").decode()

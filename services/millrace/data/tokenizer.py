@@ -1,0 +1,79 @@
+"""What a model's small files say: its tokenizer, stop tokens and context length."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoTokenizer
+
+from millrace.errors import Refusal, describe
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Any
+    stop_ids: frozenset[int]
+    context: int
+
+    @cached_property
+    def markers(self) -> re.Pattern[str]:
+        """Matches the text of any control token."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        return re.compile("|".join(re.escape(t.content) for t in added if t.special) or "(?!)")
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of sampled ids, less the stop token and ids that the tokenizer lacks."""
+        if tokens and tokens[-1] in self.stop_ids:
+            tokens = tokens[:-1]
+        text: str = self.tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return text
+
+
+def pin_revision(path: str, revision: str | None) -> str | None:
+    """The commit that a hub model is at, or None for a folder."""
+    return None if Path(path).is_absolute() else _small_files(path, revision).name
+
+
+def load_vocabulary(path: str, revision: str | None) -> Vocabulary:
+    folder = _small_files(path, revision)
+    generation = folder / "generation_config.json"
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        listed = json.loads(generation.read_bytes()) if generation.exists() else {}
+    except Exception as error:
+        raise Refusal(f"model {path} does not load: {describe(error)}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise Refusal(f"model {path} has no tokenizer files")
+    stops = [
+        listed.get("eos_token_id"),
+        getattr(config, "eos_token_id", None),
+        tokenizer.eos_token_id,
+    ]
+    ids = {each for entry in stops for each in (entry if isinstance(entry, list) else [entry])}
+    context = getattr(config, "max_position_embeddings", None) or 2**31
+    return Vocabulary(tokenizer, frozenset(each for each in ids if each is not None), context)
+
+
+def _small_files(path: str, revision: str | None) -> Path:
+    if Path(path).is_absolute():
+        if not (Path(path) / "config.json").is_file():
+            raise Refusal(f"model {path} is not a folder with a config.json")
+        return Path(path)
+    try:
+        return Path(snapshot_download(path, revision=revision, allow_patterns=_SMALL_FILES))
+    except Exception as error:
+        reason = describe(error).strip().splitlines()[0]
+        raise Refusal(
+            f"model {path} is not a folder, and the hub does not give it ({reason}). "
+            "Check the name; for a private or gated model, set HF_TOKEN."
+        ) from error

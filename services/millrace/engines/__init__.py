@@ -1,0 +1,1 @@
+"""What generates and scores tokens."""

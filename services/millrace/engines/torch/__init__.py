@@ -1,0 +1,1 @@
+"""The engine that runs any causal `transformers` model, on a CPU or CUDA."""

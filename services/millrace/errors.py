@@ -1,0 +1,16 @@
+"""Errors whose message is written for the user, and is shown without a traceback."""
+
+
+class Refusal(Exception):
+    """The job or command cannot run as written."""
+
+
+class Failure(Exception):
+    """A job that was accepted cannot go on."""
+
+
+def describe(error: BaseException) -> str:
+    """The text to show for an error of ours or of a library."""
+    if isinstance(error, Refusal | Failure):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

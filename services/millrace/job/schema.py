@@ -1,0 +1,149 @@
+"""A job: its sections, and the rules that span them."""
+
+import difflib
+from collections.abc import Iterator
+from dataclasses import fields
+from functools import cached_property
+from typing import Any, Self
+
+from pydantic import NonNegativeInt, ValidationError, model_validator
+
+from millrace.errors import Refusal
+from millrace.job import algorithms, sections
+from millrace.job.routing import Router
+from millrace.objectives.settings import Algorithm
+from millrace.vocabulary import ModelSpec
+
+
+class Job(sections.Section):
+    """Once validated it is resolved: every default and preset is spelt out."""
+
+    name: sections.Name = "job"
+    seed: NonNegativeInt = 0
+    model: sections.Model
+    data: sections.Sources
+    prompt: sections.Prompting = sections.Prompting()
+    reward: sections.Reward | None = None
+    agents: dict[sections.Name, sections.Agent] = {}
+    algorithm: sections.AlgorithmSettings = {}
+    teachers: dict[sections.Name, sections.Pretrained] = {}
+    default_teacher: str | None = None
+    strict: bool = False
+    share_teachers: bool = True
+    sampling: sections.Sampling = sections.Sampling()
+    train: sections.Train = sections.Train()
+    eval: sections.Eval | None = None
+    checkpoint: sections.Checkpoint = sections.Checkpoint()
+    rollout: sections.Rollout = sections.Rollout()
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        self.algorithm = algorithms.settings_of(self.algorithms[None])
+        for name, agent in self.agents.items():
+            if agent.algorithm is not None:
+                agent.algorithm = algorithms.settings_of(self.algorithms[name])
+        distils = any(algorithm.distils for algorithm in self.algorithms.values())
+        if distils and not self.teachers:
+            raise ValueError("teachers: the opd estimator, which mopd uses, needs at least one")
+        if self.teachers and not distils:
+            raise ValueError("teachers: have no effect without algorithm: mopd")
+        for key in ("strict", "share_teachers"):
+            self.refuse_unless(bool(self.teachers), key, "teachers")
+        self.router  # noqa: B018 (building it checks default_teacher)
+        return self
+
+    @cached_property
+    def algorithms(self) -> dict[str | None, Algorithm]:
+        """By agent; None holds the default."""
+        found: dict[str | None, Algorithm] = {None: self._algorithm("algorithm", self.algorithm)}
+        for name, agent in self.agents.items():
+            if (own := agent.algorithm) is not None:
+                # Settings without a name adjust the job's algorithm.
+                given = own if "name" in own else {**self.algorithm, **own}
+                found[name] = self._algorithm(f"agents.{name}.algorithm", given)
+        return found
+
+    @property
+    def router(self) -> Router:
+        checkpoints = {alias: (t.path, t.revision) for alias, t in self.teachers.items()}
+        return Router(checkpoints, self.default_teacher, self.strict, self.share_teachers)
+
+    def algorithm_for(self, agent: str) -> Algorithm:
+        return self.algorithms.get(agent, self.algorithms[None])
+
+    def reward_for(self, agent: str) -> str | None:
+        return (self.agents[agent].reward if agent in self.agents else None) or self.reward
+
+    def teacher_for(self, agent: str) -> str | None:
+        """The alias that scores the agent's groups, if its algorithm has a teacher."""
+        return self.router.alias(agent) if self.algorithm_for(agent).distils else None
+
+    def spec(self, teacher: str | None = None) -> ModelSpec:
+        """The student, or a teacher in the student's precision."""
+        source = self.model if teacher is None else self.teachers[teacher]
+        return ModelSpec(
+            source.path, source.revision, self.model.weights_dtype, self.model.compute_dtype
+        )
+
+    @property
+    def rewards(self) -> list[str]:
+        named = [self.reward, *(agent.reward for agent in self.agents.values())]
+        return list(dict.fromkeys(filter(None, named)))
+
+    @property
+    def sources(self) -> list[sections.Source]:
+        return [*self.data, *(self.eval.data if self.eval else ())]
+
+    @property
+    def files(self) -> list[str]:
+        """The data and code that must come with the job."""
+        own = [name for a in self.algorithms.values() for name in (a.estimator, a.surrogate)]
+        modules = [reference.rpartition(":")[0] for reference in (*self.rewards, *own)]
+        code = [module for module in modules if module.endswith(".py")]
+        return list(dict.fromkeys([*(source.path for source in self.sources), *code]))
+
+    def _algorithm(self, place: str, given: dict[str, Any]) -> Algorithm:
+        sampling, train = self.sampling, self.train
+        try:
+            algorithm = algorithms.resolve(given, train.minibatches, sampling.max_tokens)
+            faults = list(
+                algorithms.faults(
+                    algorithm, sampling.group_size, train.minibatches, train.max_staleness
+                )
+            )
+        except ValidationError as error:
+            faults = list(_explain(error, [field.name for field in fields(Algorithm)]))
+        except ValueError as error:
+            faults = [str(error)]
+        if faults:
+            raise ValueError("\n".join(f"{place}.{fault}" for fault in faults))
+        return algorithm
+
+
+def parse_job(settings: object) -> Job:
+    try:
+        return Job.model_validate(settings)
+    except ValidationError as error:
+        models = [Job, *(m for m in vars(sections).values() if hasattr(m, "model_fields"))]
+        known = [name for model in models for name in model.model_fields]
+        raise Refusal("\n".join(_explain(error, known))) from None
+
+
+def _explain(error: ValidationError, known: list[str]) -> Iterator[str]:
+    for fault in error.errors():
+        place = ".".join(map(str, fault["loc"]))
+        if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            key = str(fault["loc"][-1])
+            near = difflib.get_close_matches(key.lower(), set(known) - {key}, n=1, cutoff=0.75)
+            hint = f"; did you mean {near[0]}?" if near else ""
+            hint = " here; it belongs in another section" if key in known else hint
+            yield f"{place}: unknown setting{hint}"
+        elif fault["type"] == "missing":
+            yield f"{place}: is required"
+        elif fault["type"] == "value_error":
+            # Our own rules start with the name of their setting, or with a quoted value.
+            message = str(fault["ctx"]["error"])
+            joint = "." if message[0].isalpha() else ": "
+            yield f"{place}{joint}{message}" if place else message
+        else:
+            yield f"{place or 'the job'}: {fault['msg']}, not {fault['input']!r:.80}"

@@ -1,0 +1,1 @@
+"""The service that trains, and is the one authority over the job it holds."""

@@ -1,0 +1,91 @@
+"""The models that the learner holds beside the policy: the reference and SDPO's self-teachers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from millrace.learner.lessons import Item, exact
+from millrace.models.head import in_chunks
+from millrace.models.policy import Policy, States
+from millrace.objectives import sdpo
+from millrace.objectives.example import need
+from millrace.objectives.settings import Algorithm
+
+
+class Companions:
+    """Loads only what the algorithms need. A frozen self-teacher is the reference."""
+
+    def __init__(
+        self, policy: Policy, master: dict[str, Tensor], algorithms: Sequence[Algorithm]
+    ) -> None:
+        self._policy, self._master = policy, master
+        taught = [algorithm for algorithm in algorithms if algorithm.teaches_itself]
+        self._frozen = None
+        if any(a.needs_reference for a in algorithms) or any(a.teacher == "frozen" for a in taught):
+            self._frozen = Policy(policy.spec, policy.device)
+        rates = {algorithm.ema_rate for algorithm in taught if algorithm.teacher == "ema"}
+        self._averaged = {rate: Policy(policy.spec, policy.device) for rate in rates}
+        self._averages = {rate: {n: t.clone() for n, t in master.items()} for rate in rates}
+
+    @property
+    def reference(self) -> Policy:
+        if self._frozen is None:
+            raise ValueError("no algorithm of this job needs the starting weights")
+        return self._frozen
+
+    def follow(self) -> None:
+        """Moves the EMA teachers after an optimizer step."""
+        for rate, average in self._averages.items():
+            for name, tensor in average.items():
+                sdpo.follow(tensor, self._master[name], rate)
+        self.refresh()
+
+    def refresh(self) -> None:
+        for rate, average in self._averages.items():
+            for name, tensor in average.items():
+                self._averaged[rate].assign(name, tensor)
+
+    def state(self) -> dict[str, Any]:
+        return {f"ema_{rate}": average for rate, average in self._averages.items()}
+
+    @torch.no_grad()
+    def teach(
+        self, items: Sequence[Item], algorithm: Algorithm, temperature: float, budget: int | None
+    ) -> None:
+        """Runs the self-teacher over the items' contexts, and leaves the result on the items."""
+        teacher, contexts = self._teacher(algorithm), [item.context for item in items]
+        if algorithm.divergence == "sampled":
+            for item, scores in zip(
+                items, teacher.score(contexts, temperature, budget), strict=True
+            ):
+                item.example.teacher = exact(scores)
+            return
+        for pack in teacher.cut(contexts, budget):
+            states = teacher.states([contexts[index] for index in pack])
+            for index, rows in zip(pack, states.rows, strict=True):
+                items[index].teacher_states = states.hidden[teacher.tensor(rows)]
+
+    def compare(
+        self, states: States, items: Sequence[Item], algorithm: Algorithm, temperature: float
+    ) -> Tensor:
+        """For each chosen token [T, 3]: student's log-prob, teacher's, and their divergence."""
+        policy, teacher = self._policy, self._teacher(algorithm)
+        ours = states.hidden[torch.cat([policy.tensor(rows) for rows in states.rows])]
+        theirs = torch.cat([need(item.teacher_states) for item in items])
+        tokens = torch.cat([policy.tensor(tokens) for tokens in states.tokens])[:, None]
+
+        def chunk(part: slice) -> Tensor:
+            student = policy.head.log_softmax(ours[part], temperature)
+            with torch.no_grad():
+                target = teacher.head.log_softmax(theirs[part], temperature)
+            chosen = [table.gather(1, tokens[part])[:, 0].double() for table in (student, target)]
+            return torch.stack([*chosen, sdpo.divergence(student, target, algorithm).double()], 1)
+
+        return in_chunks(chunk, len(tokens), policy.chunk)
+
+    def _teacher(self, algorithm: Algorithm) -> Policy:
+        if algorithm.teacher == "ema":
+            return self._averaged[algorithm.ema_rate]
+        return self.reference if algorithm.teacher == "frozen" else self._policy

@@ -1,0 +1,109 @@
+"""What a step leaves in metrics.jsonl, groups.jsonl and samples.jsonl."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from millrace.job.schema import Job
+from millrace.learner.batches import Entry, is_flat
+from millrace.learner.lessons import Lesson
+from millrace.objectives.tally import Tally
+
+Line = dict[str, Any]
+
+
+def scopes_of(job: Job, agent: str) -> tuple[str, ...]:
+    teacher = job.teacher_for(agent)
+    return (f"agent/{agent}", *([f"teacher/{teacher}"] if teacher else []))
+
+
+def step_metrics(
+    job: Job, step: int, batch: Sequence[Entry], lessons: Sequence[Lesson], tally: Tally
+) -> Line:
+    """Adds what the samples themselves say to the trainer's tally, and reads it out."""
+    for entry in batch:
+        _count_sampled(tally, entry, scopes_of(job, entry.draw.row.agent))
+    ages = [step - 1 - (lesson.group.versions or (0, 0))[0] for lesson in lessons]
+    for lesson, age in zip(lessons, ages, strict=True):
+        samples, scopes = lesson.group.samples, lesson.scopes
+        tally.add("staleness", age, scopes)
+        tally.add("tokens", [sum(len(trace.tokens) for trace in s.traces) for s in samples])
+        contexts = lesson.contexts or [None] * len(samples)
+        taught = [lesson.algorithm.distils or context is not None for context in contexts]
+        tally.add("with_teacher", taught, scopes)
+    means = tally.means()
+    line: Line = dict.fromkeys(("reward", "loss", "grad_norm"))
+    line |= dict(sorted(means.items(), key=lambda item: ("/" in item[0], item[0])))
+    line |= {key: round(tally.total(key)) for key in ("tokens", "packed_tokens", "skipped_updates")}
+    line |= {
+        f"{fate}_groups": sum(e.fate == fate for e in batch) for fate in ("filtered", "failed")
+    }
+    line["max_staleness"] = max(ages)
+    if "teacher_kl" in means:
+        line["teacher_kl_std"] = tally.std("teacher_kl")
+    if job.teachers:
+        line |= teachers_used(job, [lesson.group.agent for lesson in lessons])
+    return line
+
+
+def teachers_used(job: Job, agents: Sequence[str]) -> Line:
+    aliases = {alias for agent in agents if (alias := job.teacher_for(agent))}
+    checkpoints = {job.router.teachers[alias] for alias in aliases}
+    return {"teacher_aliases": len(aliases), "teacher_checkpoints": len(checkpoints)}
+
+
+def ledger_lines(job: Job, step: int | None, batch: Sequence[Entry]) -> list[Line]:
+    return [
+        {
+            "source": draw.row.source,
+            "row": draw.position,
+            "epoch": draw.epoch,
+            "agent": draw.row.agent,
+            "teacher": job.teacher_for(draw.row.agent),
+            "fate": fate,
+            "step": step,
+            "versions": group.versions,
+            "rewards": [sample.reward for sample in group.samples],
+            **({"error": group.error} if group.error else {}),
+        }
+        for draw, group, fate in batch
+    ]
+
+
+def sample_lines(step: int, batch: Sequence[Entry]) -> list[Line]:
+    """The best and the worst sample of the first two trained groups."""
+    lines = []
+    for draw, group, _ in [entry for entry in batch if entry.fate == "trained"][:2]:
+        ranked = sorted(group.samples, key=lambda s: (s.reward is None, -(s.reward or 0)))
+        about = {
+            "step": step,
+            "source": draw.row.source,
+            "row": draw.position,
+            "agent": group.agent,
+        }
+        lines += [
+            about
+            | {
+                "prompt": draw.row.prompt,
+                "completion": s.text,
+                "reward": s.reward,
+                "finish": s.finish,
+            }
+            for s in dict.fromkeys([ranked[0], ranked[-1]])
+        ]
+    return lines
+
+
+def _count_sampled(tally: Tally, entry: Entry, scopes: tuple[str, ...]) -> None:
+    """Filtered and failed groups count too, so that filtering flatters nothing."""
+    for sample in entry.group.samples:
+        # The mean of -log p over tokens drawn from p estimates the entropy without bias.
+        tally.add("entropy", -sample.logprobs, scopes)
+        tally.add("length", len(sample.logprobs), scopes)
+        tally.add("truncated", sample.finish == "length", scopes)
+        for name, value in sample.extra.items():
+            tally.add(f"extra/{name}", value, scopes)
+    rewards = [sample.reward for sample in entry.group.samples]
+    if rewards.count(None) < len(rewards) or entry.group.error or entry.fate == "failed":
+        tally.add("reward", [reward for reward in rewards if reward is not None], scopes)
+        tally.add("unscored", [reward is None for reward in rewards], scopes)
+        tally.add("flat_groups", is_flat(entry.group), scopes)

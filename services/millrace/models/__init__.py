@@ -1,0 +1,1 @@
+"""Loading, tree packing and chunked log-probs over `transformers` models."""

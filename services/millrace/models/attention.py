@@ -1,0 +1,123 @@
+"""Attention over a tree of tokens, reached through the attention interface of `transformers`.
+
+Shapes: H query heads, K key heads, N tokens, D the size of a head.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from millrace.models.tree import Tree
+
+IMPLEMENTATION = "millrace"
+
+
+@dataclass(frozen=True)
+class Call:
+    """What one layer asks of attention."""
+
+    layer: nn.Module
+    query: Tensor  # [H, N, D]
+    key: Tensor  # [K, N, D]
+    value: Tensor  # [K, N, D]
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+Attend = Callable[[Call], Tensor]  # returns [N, H, D]
+
+
+def _dispatch(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """Hands each layer's call to the `attend` keyword that the model's forward was given."""
+    if options.get("s_aux") is not None or options.get("position_bias") is not None:
+        raise NotImplementedError("attention sinks and position biases")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    window, softcap = options.get("sliding_window"), options.get("softcap")
+    call = Call(layer, query[0], key[0], value[0], scale, window, softcap)
+    return options["attend"](call)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _dispatch)
+
+
+def attention_scores(query: Tensor, key: Tensor, bias: Tensor | None, call: Call) -> Tensor:
+    """Unnormalised float32 scores, for what the fused kernels cannot do."""
+    scores = (query @ key.mT).float() * call.scale
+    if call.softcap is not None:
+        scores = (scores / call.softcap).tanh() * call.softcap
+    return scores if bias is None else scores + bias
+
+
+def bias_from(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """An additive mask. It is finite, so that a query that sees nothing gives no NaN."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -1e30)
+
+
+class TreeAttention:
+    """Each node attends to itself and its ancestors.
+
+    Queries are taken in blocks of consecutive nodes. In depth-first order a block needs only its
+    own keys and those above its first node, so the cost follows depth, not the size of the pack.
+    """
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self._block = 128 if device.type == "cpu" else 1024
+        size = len(tree.tokens)
+        keys = [
+            np.r_[np.flatnonzero(tree.ends[:start] > start), start : min(start + self._block, size)]
+            for start in range(0, size, self._block)
+        ]
+        self._sizes = [len(nodes) for nodes in keys]
+        self._keys = torch.from_numpy(np.concatenate(keys)).to(device)
+        self._depths = torch.from_numpy(tree.depths).to(device)
+        self._ends = torch.from_numpy(tree.ends).to(device)
+        self._biases: dict[int | None, list[Tensor]] = {}
+
+    def __call__(self, call: Call) -> Tensor:
+        if call.window not in self._biases:
+            self._biases[call.window] = self._masks(call.window, call.query.dtype)
+        blocks = zip(
+            call.query.split(self._block, 1),
+            call.key.index_select(1, self._keys).split_with_sizes(self._sizes, 1),
+            call.value.index_select(1, self._keys).split_with_sizes(self._sizes, 1),
+            self._biases[call.window],
+            strict=True,
+        )
+        return torch.cat([_attend(*block, call).transpose(0, 1) for block in blocks])
+
+    def _masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
+        queries = torch.arange(len(self._ends), device=self._ends.device)[:, None]
+        masks = []
+        for query, key in zip(
+            queries.split(self._block), self._keys.split_with_sizes(self._sizes), strict=True
+        ):
+            visible = (key <= query) & (query < self._ends[key])
+            if window is not None:
+                visible &= self._depths[query] - self._depths[key] < window
+            masks.append(bias_from(visible, dtype))
+        return masks
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: Call) -> Tensor:
+    # On CUDA, grouped heads together with a mask would select the slowest kernel.
+    if query.is_cuda or call.softcap is not None:
+        key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
+    if call.softcap is not None:
+        return attention_scores(query, key, bias, call).softmax(-1).to(value.dtype) @ value
+    return scaled_dot_product_attention(
+        query[None],
+        key[None],
+        value[None],
+        bias,
+        scale=call.scale,
+        enable_gqa=len(key) < len(query),
+    )[0]

@@ -1,0 +1,38 @@
+"""`/healthz`, `/readyz` and `/metrics` for the services that have no web server of their own."""
+
+import threading
+from collections.abc import Callable, Iterable
+from wsgiref.simple_server import WSGIRequestHandler, make_server
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+from prometheus_client import make_wsgi_app
+from prometheus_client.exposition import ThreadingWSGIServer
+
+from millrace.settings import Settings, address
+
+LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+
+
+class _Quiet(WSGIRequestHandler):
+    def log_message(self, *_: object, **__: object) -> None:
+        pass
+
+
+def start_monitor(settings: Settings, ready: Callable[[], bool]) -> str:
+    """Serves for the life of the process, and returns the URL."""
+    metrics = make_wsgi_app()
+
+    def app(request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
+        path = request["PATH_INFO"]
+        if path == "/metrics":
+            body: Iterable[bytes] = metrics(request, respond)
+            return body
+        status = "200 OK" if path in ("/healthz", "/readyz") else "404 Not Found"
+        if path == "/readyz" and not ready():
+            status = "503 Service Unavailable"
+        respond(status, [("Content-Type", "text/plain")])
+        return [status[4:].encode()]
+
+    server = make_server(settings.bind, settings.port or 0, app, ThreadingWSGIServer, _Quiet)
+    threading.Thread(target=server.serve_forever, name="monitor", daemon=True).start()
+    return f"http://{address(settings.advertise or settings.bind, server.server_port)}"

@@ -1,0 +1,1 @@
+"""The service that samples and rewards groups."""

@@ -1,0 +1,63 @@
+"""From a prompt to a group: what the engine is asked, and how its answers become samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from millrace.data.tokenizer import Vocabulary
+from millrace.engines.protocol import Completion, Request
+from millrace.rewards.pool import Verdict
+from millrace.vocabulary import Group, Prompt, Sample, Ticket, Trace
+
+
+def sample_seed(job_seed: int, ticket: Ticket, index: int, turn: int = 0) -> int:
+    """Every evaluation uses the same seeds, so that two of them differ by the weights alone."""
+    entropy = [int(ticket.evaluation is not None), ticket.number, index, turn, job_seed]
+    return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0] >> 1)
+
+
+@dataclass(frozen=True)
+class Episodes:
+    vocabulary: Vocabulary
+    seed: int
+    stop: Sequence[str]
+
+    def request(self, prompt: Prompt) -> Request:
+        return Request(
+            tokens=prompt.tokens,
+            seeds=[sample_seed(self.seed, prompt.ticket, index) for index in range(prompt.samples)],
+            max_tokens=prompt.max_tokens,
+            temperature=prompt.temperature,
+            stops=self._stops,
+            oldest_version=prompt.oldest_version,
+        )
+
+    def group(self, prompt: Prompt, completions: Sequence[Completion]) -> Group:
+        samples = tuple(
+            Sample(
+                traces=(Trace.of(prompt.tokens, completion.tokens),),
+                logprobs=completion.logprobs,
+                versions=completion.versions,
+                finish=completion.finish,
+                text=self.vocabulary.decode(completion.tokens.tolist()),
+            )
+            for completion in completions
+        )
+        return Group(prompt.ticket, prompt.agent, samples)
+
+    def _stops(self, tokens: list[int]) -> bool:
+        if tokens[-1] in self.vocabulary.stop_ids:
+            return True
+        # A token has at least one byte, so a stop string spans no more tokens than it has bytes.
+        decode = self.vocabulary.tokenizer.decode
+        return any(text in decode(tokens[-len(text.encode()) - 1 :]) for text in self.stop)
+
+
+def rewarded(group: Group, verdicts: Sequence[Verdict]) -> Group:
+    samples = tuple(
+        replace(sample, reward=verdict.reward, feedback=verdict.feedback, extra=verdict.extra)
+        for sample, verdict in zip(group.samples, verdicts, strict=True)
+    )
+    error = next((verdict.error for verdict in verdicts if verdict.error), None)
+    return replace(group, samples=samples, error=error)

@@ -1,0 +1,1 @@
+"""The service that adds a teacher's log-probs to groups."""

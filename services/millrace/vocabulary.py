@@ -1,0 +1,94 @@
+"""The values that the services pass to one another.
+
+Shapes are given in letters: L tokens in a trace, T tokens that the policy chose in a sample.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Finish = Literal["stop", "length"]
+Fate = Literal["trained", "filtered", "failed"]
+Role = Literal["rollout", "teacher", "learner"]
+
+
+class Ticket(NamedTuple):
+    """Names a group: its place in data order, or in the evaluation after step `evaluation`."""
+
+    number: int
+    evaluation: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """The learner's request for one group."""
+
+    ticket: Ticket
+    agent: str
+    row: str  # JSON, as the user wrote it
+    tokens: Ids
+    samples: int
+    max_tokens: int
+    temperature: float
+    oldest_version: int
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A token sequence [L], and which of its tokens the policy chose [L]. Never the first."""
+
+    tokens: Ids
+    chosen: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, prompt: Ids, completion: Ids) -> "Trace":
+        tokens = np.concatenate([prompt, completion], dtype=np.int32)
+        return cls(tokens, np.arange(len(tokens)) >= len(prompt))
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One episode. Per-token arrays [T] cover the chosen tokens of all traces, in order."""
+
+    traces: tuple[Trace, ...]
+    logprobs: Floats
+    versions: Ids
+    finish: Finish
+    text: str
+    reward: float | None = None
+    feedback: str | None = None
+    extra: Mapping[str, float] = field(default_factory=dict)
+    teacher_logprobs: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """All samples of one row. `error` says why the group, or a reward in it, is missing."""
+
+    ticket: Ticket
+    agent: str = ""
+    samples: tuple[Sample, ...] = ()
+    error: str | None = None
+
+    @property
+    def versions(self) -> tuple[int, int] | None:
+        """The oldest and the newest weights that sampled a token."""
+        if not self.samples:
+            return None
+        versions = np.concatenate([sample.versions for sample in self.samples])
+        return int(versions.min()), int(versions.max())
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Which model to load and in what precision. Equal specs can share a loaded model."""
+
+    path: str
+    revision: str | None = None
+    weights_dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"

@@ -1,0 +1,1 @@
+"""Weight versions, from the learner to the engines over gRPC."""

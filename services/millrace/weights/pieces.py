@@ -1,0 +1,80 @@
+"""A version as messages of bounded size: all of its values, or those that changed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+import zstandard
+from numpy.typing import NDArray
+from torch import Tensor
+
+from millrace.models.device import dtype_named
+from millrace.weights.v1 import weights_pb2 as wire
+
+PIECE_BYTES = 2**20
+
+Bits = NDArray[np.signedinteger[Any]]
+
+
+def bits(tensors: Mapping[str, Tensor]) -> list[Bits]:
+    """Flat integer views, so that comparing is exact even for NaN and signed zeros."""
+    integers = {2: torch.int16, 4: torch.int32}
+    return [t.view(-1).view(integers[t.element_size()]).numpy() for t in tensors.values()]
+
+
+def checksum(arrays: Sequence[Bits]) -> int:
+    digest = xxhash.xxh3_64()
+    for array in arrays:
+        digest.update(array.data)
+    return digest.intdigest()
+
+
+def describe_tensors(tensors: Mapping[str, Tensor]) -> list[wire.TensorInfo]:
+    return [
+        wire.TensorInfo(name=name, dtype=str(t.dtype).removeprefix("torch."), shape=t.shape)
+        for name, t in tensors.items()
+    ]
+
+
+def allocate(infos: Sequence[wire.TensorInfo]) -> dict[str, Tensor]:
+    return {i.name: torch.empty(tuple(i.shape), dtype=dtype_named(i.dtype)) for i in infos}
+
+
+def cut(new: Sequence[Bits], old: Sequence[Bits] | None) -> Iterator[wire.Piece]:
+    """The pieces of a snapshot, or of the delta from `old`."""
+    compressor = zstandard.ZstdCompressor(level=1)
+    for index, array in enumerate(new):
+        size = PIECE_BYTES // array.itemsize
+        for start in range(0, len(array), size):
+            values, changed = array[start : start + size], b""
+            if old is not None:
+                differs = values != old[index][start : start + size]
+                if not len(places := np.flatnonzero(differs)):
+                    continue
+                values, changed = values[places], compressor.compress(np.packbits(differs).data)
+            yield wire.Piece(tensor=index, start=start, changed=changed, values=values.tobytes())
+
+
+def patch(arrays: Sequence[Bits], piece: wire.Piece) -> None:
+    """Writes a piece in place. Raises ValueError if it does not fit."""
+    if piece.tensor >= len(arrays):
+        raise ValueError(f"there is no tensor {piece.tensor}")
+    array = arrays[piece.tensor]
+    target = array[piece.start : piece.start + PIECE_BYTES // array.itemsize]
+    values = np.frombuffer(piece.values, array.dtype)
+    places: slice | NDArray[np.intp] = slice(None)
+    expected = len(target)
+    if piece.changed:
+        try:
+            flags = (
+                zstandard.ZstdDecompressor().stream_reader(piece.changed).read(-(-expected // 8))
+            )
+        except zstandard.ZstdError as error:
+            raise ValueError(str(error)) from None
+        places = np.flatnonzero(np.unpackbits(np.frombuffer(flags, np.uint8))[:expected].view(bool))
+        expected = len(places)
+    if len(values) != expected:
+        raise ValueError(f"a piece has {len(values)} values for {expected} places")
+    target[places] = values
