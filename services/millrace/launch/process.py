@@ -36,6 +36,8 @@ def serve_forever(service: str) -> None:
     logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT)
     logging.getLogger("millrace").setLevel(logging.INFO)
     threading.excepthook = _crash
+    # Huge pages for torch's large CPU tensors, which otherwise spend long in page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     quieten_libraries(with_torch=service != "api")
     importlib.import_module(f"millrace.{service}.service").serve(settings)
 

@@ -108,16 +108,18 @@ class TreeAttention:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: Call) -> Tensor:
+    heads = len(query)
+    if query.is_cpu and query.dtype == torch.bfloat16 and bias.shape[1] <= 1024 and not call.softcap:
+        # Three times as fast as the CPU's fused kernel, while the scores are few enough to keep.
+        folded = query.reshape(len(key), -1, query.shape[-1])
+        scores = (folded @ key.mT).view(heads, *bias.shape)
+        weights = torch.add(bias, scores, alpha=call.scale).softmax(-1)
+        return (weights.view(len(key), -1, bias.shape[1]) @ value).view(heads, len(bias), -1)
     # On CUDA, grouped heads together with a mask would select the slowest kernel.
-    if query.is_cuda or call.softcap is not None:
-        key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
-    if call.softcap is not None:
+    if query.is_cuda or call.softcap:
+        key, value = (x.repeat_interleave(heads // len(x), 0) for x in (key, value))
+    if call.softcap:
         return attention_scores(query, key, bias, call).softmax(-1).to(value.dtype) @ value
     return scaled_dot_product_attention(
-        query[None],
-        key[None],
-        value[None],
-        bias,
-        scale=call.scale,
-        enable_gqa=len(key) < len(query),
+        query[None], key[None], value[None], bias, scale=call.scale, enable_gqa=len(key) < heads
     )[0]
