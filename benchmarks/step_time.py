@@ -4,73 +4,18 @@ Each workload's result goes to benchmarks/results/, and the table of all stored 
 """
 
 import argparse
-import json
-import shutil
 import statistics
 import subprocess
-import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
-import workloads
 
-HERE = Path(__file__).resolve().parent
+import workloads
+from runs import HERE, load, measure, store, time_millrace
+
 # TRL's fastest micro-batch for each workload; docs/performance.md has the search.
 MICRO_BATCH = {"short": 8, "reasoning": 2, "document": 1}
-# Ours are timed after the first two steps, which share the first round of generation, and before
-# the last two, which have nothing left to generate.
-OUR_STEPS, PEER_STEPS = 12, 5
-
-
-def measure(command: list[object], output: Path, timed: slice) -> dict[str, float]:
-    """Runs a command that writes metrics.jsonl, and watches the memory of all its processes."""
-    shutil.rmtree(output, ignore_errors=True)
-    peak, log = 0, output.with_suffix(".log")
-    with log.open("w") as file:
-        process = psutil.Popen(list(map(str, command)), stdout=file, stderr=file)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(memory(member) for member in family))
-            time.sleep(1)
-    if process.returncode:
-        sys.exit(f"{command[1]} failed; see {log}")
-    steps = list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))[timed]
-    return {
-        "seconds": statistics.fmean(step["seconds"] for step in steps),
-        "tokens": statistics.fmean(step["tokens"] for step in steps),
-        "peak_gb": peak / 1e9,
-    }
-
-
-def memory(process: psutil.Process) -> int:
-    return process.memory_info().rss
-
-
-def ours(workload: workloads.Workload, rows: Path, work: Path) -> dict[str, float]:
-    job = {
-        "model": workloads.MODEL,
-        "data": str(rows),
-        "reward": f"{HERE / 'workloads.py'}:score",
-        "sampling": {"group_size": workloads.GROUP_SIZE, "max_tokens": workload.max_tokens},
-        "train": {
-            "steps": OUR_STEPS,
-            "groups_per_step": workload.groups,
-            "learning_rate": workloads.LEARNING_RATE,
-        },
-    }
-    (work / "job.json").write_text(json.dumps(job))
-    command = [Path(sys.executable).with_name("millrace"), "run", work / "job.json"]
-    began = time.time()
-    result = measure([*command, "--output", work / "ours"], work / "ours", slice(2, -2))
-    steps = map(json.loads, (work / "ours" / "metrics.jsonl").read_text().splitlines())
-    ended = (work / "ours" / "metrics.jsonl").stat().st_mtime
-    result["start_seconds"] = ended - sum(step["seconds"] for step in steps) - began
-    shutil.rmtree(work / "ours" / "checkpoints")
-    return result
+PEER_STEPS = 5
 
 
 def peer(python: Path, name: str, rows: Path, work: Path) -> dict[str, float]:
@@ -86,9 +31,8 @@ def table() -> str:
         "|---|---|---|---|---|---|---|",
     ]
     for name in workloads.WORKLOADS:
-        if not (path := HERE / "results" / f"{name}.json").exists():
+        if not (stored := load(name)):
             continue
-        stored = json.loads(path.read_text())
         a, b = (
             {key: statistics.fmean(run[key] for run in runs) for key in runs[0]}
             for runs in (stored["millrace"], stored["trl"])
@@ -113,10 +57,9 @@ def main() -> None:
         subprocess.run([args.peer, HERE / "workloads.py", name, rows], check=True)
         result = {"millrace": [], "trl": []}
         for _ in range(args.rounds):
-            result["millrace"].append(ours(workloads.WORKLOADS[name], rows, work))
+            result["millrace"].append(time_millrace(workloads.WORKLOADS[name], rows, work))
             result["trl"].append(peer(args.peer, name, rows, work))
-        (HERE / "results").mkdir(exist_ok=True)
-        (HERE / "results" / f"{name}.json").write_text(json.dumps(result, indent=2) + "\n")
+        store(name, result)
         print(f"{name} is measured", flush=True)
     print(table())
 

@@ -109,7 +109,12 @@ class TreeAttention:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: Call) -> Tensor:
     heads = len(query)
-    if query.is_cpu and query.dtype == torch.bfloat16 and bias.shape[1] <= 1024 and not call.softcap:
+    if (
+        query.is_cpu
+        and query.dtype == torch.bfloat16
+        and bias.shape[1] <= 1024
+        and not call.softcap
+    ):
         # Three times as fast as the CPU's fused kernel, while the scores are few enough to keep.
         folded = query.reshape(len(key), -1, query.shape[-1])
         scores = (folded @ key.mT).view(heads, *bias.shape)

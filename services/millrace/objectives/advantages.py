@@ -75,12 +75,12 @@ def opd(example: Example, logprobs: Tensor, algorithm: Algorithm) -> Tensor:
 def returns(example: Example, algorithm: Algorithm) -> Tensor:
     """REINFORCE++ returns [T]: the KL still to come and the final reward, discounted."""
     earned = torch.zeros_like(example.behaviour)
-    if example.reward is None:
+    if example.reward is None or not len(example):
         return earned
     if algorithm.kl_coef:
         policy = example.behaviour if example.proximal is None else example.proximal
         earned -= algorithm.kl_coef * (policy - need(example.reference))
-    earned[-1:] += example.reward
+    earned[-1] += example.reward
     backwards = accumulate(earned.flip(0).tolist(), lambda to, now: now + algorithm.gamma * to)
     return earned.new_tensor(list(backwards)).flip(0)
 

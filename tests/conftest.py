@@ -1,0 +1,52 @@
+import os
+import uuid
+from functools import cache
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Gives the folder of a tiny model, made once for each set of arguments."""
+    return cache(lambda *args, **kw: tiny.make_model(tmp_path_factory.mktemp("model"), *args, **kw))
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    from millrace.launch import redis_server
+    from millrace.launch.stack import free_port
+    from millrace.launch.supervisor import Child
+
+    folder, port = tmp_path_factory.mktemp("redis"), free_port()
+    (folder / "redis.conf").write_text(redis_server.configuration(port, "password"))
+    command = [redis_server.find_server(), str(folder / "redis.conf")]
+    server = Child("redis", command, os.environ, folder / "log")
+    yield f"redis://:password@127.0.0.1:{port}"
+    server.stop()
+
+
+@pytest.fixture
+def settings(redis_url, tmp_path):
+    from millrace.settings import Settings
+
+    (tmp_path / "worker_secret").write_text("worker-secret")
+    return Settings(
+        storage=tmp_path / "storage",
+        redis_url=redis_url,
+        namespace=uuid.uuid4().hex,
+        token="user-token",
+        worker_secret_file=tmp_path / "worker_secret",
+    )
+
+
+@pytest.fixture
+def bus(settings):
+    from millrace.bus.connection import Bus
+
+    connected = Bus.connect(settings)
+    yield connected
+    connected.redis.close()

@@ -1,0 +1,333 @@
+import copy
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from millrace.errors import Failure
+from millrace.job.algorithms import PRESETS
+from millrace.learner.lessons import Lesson, by_algorithm, items_of
+from millrace.learner.optimizer import AdamSettings, Optimizer
+from millrace.learner.trainer import Trainer, TrainerSettings
+from millrace.models.policy import Policy
+from millrace.objectives import sdpo
+from millrace.objectives.advantages import advantages
+from millrace.objectives.loss import Totals, example_loss
+from millrace.vocabulary import Group, ModelSpec, Ticket, Trace
+from tests import tiny
+from tests.support import algorithm_of
+
+TEMPERATURE, RATE, ADAM = 0.7, 0.02, AdamSettings(eps=1e-2, max_grad_norm=0.5)
+ALGORITHMS = [
+    *PRESETS,
+    {"name": "grpo", "kl": {"coef": 0.1}, "correction": {"kind": "seq_mask", "low": 0.9}},
+    {"name": "grpo", "anchor": "behaviour", "mask_truncated": True},
+    {"name": "mopd", "surrogate": "clip", "outcome_weight": 0.5},
+    {"name": "sdpo", "form": "paper", "top_k": 5, "ema_rate": 0.3},
+    {"name": "sdpo", "divergence": "full", "teacher": "frozen"},
+]
+
+
+def label(settings):
+    return settings if isinstance(settings, str) else "-".join(map(str, settings.values()))
+
+
+def lessons_for(folder, algorithms, seed=0):
+    """Stale groups with holes, one of them flat, and one unscored sample."""
+    random, plain, lessons = np.random.default_rng(seed), tiny.plain_model(folder), []
+    for number in range(4):
+        algorithm, samples, contexts = algorithms[number % len(algorithms)], [], []
+        for index, trace in enumerate(tiny.random_traces(random, holes=True)):
+            logprobs = tiny.plain_logprobs(plain, trace, TEMPERATURE).detach().numpy()
+            stale, teacher = logprobs + random.normal(0, 0.3, (2, len(logprobs))).astype(np.float32)
+            reward = 0.5 if number == 2 else None if number == index == 1 else random.random()
+            finish = "length" if index == 2 else "stop"
+            teacher = teacher if algorithm.distils else None
+            samples.append(
+                tiny.sample_of(trace, reward, stale, finish=finish, teacher_logprobs=teacher)
+            )
+            hint = tiny.random_ids(random, 1, 9)
+            shown = Trace(np.r_[hint, trace.tokens], np.r_[np.zeros(len(hint), bool), trace.chosen])
+            contexts.append((shown,) if algorithm.teaches_itself and index else None)
+        lessons.append(Lesson(Group(Ticket(number), "", tuple(samples)), algorithm, (), contexts))
+    return lessons
+
+
+def trainer_for(folder, algorithms, **options):
+    options = {"temperature": TEMPERATURE, "adam": ADAM} | options
+    return Trainer(TrainerSettings(tiny.exact_spec(folder), algorithms, **options), tiny.CPU)
+
+
+def gradients_of(trainer, lessons):
+    """Trains, and returns the gradient of each optimizer step with the step's metrics."""
+    found, step = [], trainer.optimizer.step
+
+    def note(rate):
+        found.append(torch.cat([each.flatten() for each in trainer.optimizer.gradients.values()]))
+        return step(rate)
+
+    trainer.optimizer.step = note
+    means = trainer.train(lessons, RATE).means()
+    trainer.optimizer.step = step
+    return torch.stack(found), means
+
+
+class PlainTrainer:
+    """Each sample alone through `transformers`, with every pass made and nothing skipped."""
+
+    def __init__(self, folder):
+        self.model, self.start, self.average = (tiny.plain_model(folder) for _ in range(3))
+        self.adam = torch.optim.AdamW(self.model.parameters(), RATE, eps=ADAM.eps, weight_decay=0)
+
+    def train(self, lessons, minibatches):
+        items = [item for lesson in lessons for item in items_of(lesson)]
+        for item in items:
+            with torch.no_grad():
+                item.example.reference = self.logprobs(self.start, item)
+                if item.algorithm.anchor == "proximal":
+                    item.example.proximal = self.logprobs(self.model, item)
+        for algorithm, members in by_algorithm(items).items():
+            found = advantages([item.example for item in members], algorithm)
+            for item, values in zip(members, found, strict=True):
+                item.example.advantages = values
+        size = len(lessons) // minibatches
+        parts = [lessons[start : start + size] for start in range(0, len(lessons), size)]
+        steps = [self.step(part, [item for item in items if item.lesson in part]) for part in parts]
+        return torch.stack([gradient for gradient, _ in steps]), np.mean(
+            [loss for _, loss in steps]
+        )
+
+    def step(self, lessons, items):
+        total = 0
+        for algorithm, members in by_algorithm(items).items():
+            share = sum(lesson.algorithm == algorithm for lesson in lessons) / len(lessons)
+            totals = Totals.of([item.example for item in members])
+            for item in members:
+                logprobs, divergence = self.logprobs(self.model, item), self.teach(item)
+                total += (
+                    share * example_loss(item.example, logprobs, algorithm, totals, divergence)[0]
+                )
+        self.adam.zero_grad()
+        total.backward()
+        gradient = torch.cat([p.grad.flatten() for p in self.model.parameters()])
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), ADAM.max_grad_norm)
+        self.adam.step()
+        rate = lessons[0].algorithm.ema_rate
+        for old, new in zip(self.average.parameters(), self.model.parameters(), strict=True):
+            old.data = (1 - rate) * old.data + rate * new.data
+        return gradient, total.item()
+
+    def teach(self, item):
+        if not item.context:
+            return None
+        teacher = {"live": self.model, "ema": self.average, "frozen": self.start}[
+            item.algorithm.teacher
+        ]
+        item.example.teacher = tiny.plain_logprobs(teacher, *item.context, TEMPERATURE).detach()
+        if item.algorithm.divergence == "sampled":
+            return None
+        student = tiny.plain_table(self.model, *item.traces, TEMPERATURE)
+        return sdpo.divergence(
+            student, tiny.plain_table(teacher, *item.context, TEMPERATURE), item.algorithm
+        )
+
+    def logprobs(self, model, item):
+        return tiny.plain_logprobs(model, *item.traces, TEMPERATURE)[: len(item.example)].double()
+
+
+@pytest.mark.parametrize("settings", ALGORITHMS, ids=label)
+@pytest.mark.parametrize("minibatches", [1, 2])
+def test_two_steps_equal_those_of_a_plain_trainer(models, settings, minibatches):
+    algorithms = [algorithm_of(settings, minibatches)]
+    trainer, plain = (
+        trainer_for(models(), algorithms, minibatches=minibatches),
+        PlainTrainer(models()),
+    )
+    for seed in range(2):
+        lessons = lessons_for(models(), algorithms, seed)
+        gradients, means = gradients_of(trainer, lessons)
+        expected, loss = plain.train(lessons, minibatches)
+        assert expected.norm() > 0.01
+        torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=0)
+        assert means["loss"] == pytest.approx(loss, abs=1e-4)
+        assert means["grad_norm"] == pytest.approx(expected.norm(dim=1).mean().item(), rel=1e-3)
+
+
+def test_each_algorithm_forms_its_own_loss_weighted_by_its_share_of_groups(models):
+    algorithms = [algorithm_of(name) for name in ("mopd", "sapo", "reinforce_pp")]
+    lessons = lessons_for(models(), algorithms)
+    gradients, _ = gradients_of(trainer_for(models(), algorithms), lessons)
+    expected = 0
+    for algorithm, share in zip(algorithms, [2 / 4, 1 / 4, 1 / 4], strict=True):
+        own = [lesson for lesson in lessons if lesson.algorithm == algorithm]
+        expected += share * gradients_of(trainer_for(models(), [algorithm]), own)[0]
+    torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("settings", ALGORITHMS, ids=label)
+def test_a_step_does_not_depend_on_packs_chunks_or_order(models, settings):
+    algorithms, random = [algorithm_of(settings)], np.random.default_rng(0)
+    lessons = lessons_for(models(), algorithms, seed=5)
+    expected, expected_means = gradients_of(trainer_for(models(), algorithms), lessons)
+    for budget in (1, *random.integers(20, 120, 2)):
+        shuffled = []
+        for lesson in (lessons[index] for index in random.permutation(4)):
+            order = random.permutation(4)
+            group = replace(lesson.group, samples=tuple(lesson.group.samples[i] for i in order))
+            shuffled.append(
+                replace(lesson, group=group, contexts=[lesson.contexts[i] for i in order])
+            )
+        trainer = trainer_for(models(), algorithms, pack_tokens=budget)
+        trainer.policy.chunk = int(random.integers(1, 30))
+        gradients, means = gradients_of(trainer, shuffled)
+        torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=0)
+        means["packed_tokens"] = expected_means["packed_tokens"]
+        assert means == pytest.approx(expected_means, abs=1e-5, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("poison", [math.nan, -math.inf, 200.0])
+def test_what_is_masked_cannot_reach_loss_gradient_or_metrics(models, name, poison):
+    algorithms = [algorithm_of({"name": name, "mask_truncated": True})]
+    clean = lessons_for(models(), algorithms)
+    poisoned = copy.deepcopy(clean)
+    for sample in (sample for lesson in poisoned for sample in lesson.group.samples):
+        if sample.finish == "length" or (sample.reward is None and name != "mopd"):
+            for values in filter(np.any, (sample.logprobs, sample.teacher_logprobs)):
+                values[:] = poison
+    expected, found = (
+        gradients_of(trainer_for(models(), algorithms), x) for x in (clean, poisoned)
+    )
+    assert torch.equal(found[0], expected[0])
+    assert found[1] == expected[1]
+
+
+def test_a_step_with_every_token_masked_has_loss_0(models):
+    algorithm = algorithm_of({"name": "reinforce_pp", "mask_truncated": True})
+    group = tiny.group_of(0)
+    group = replace(group, samples=tuple(replace(s, finish="length") for s in group.samples))
+    gradients, means = gradients_of(trainer_for(models(), [algorithm]), [Lesson(group, algorithm)])
+    assert (means["loss"], gradients.abs().max()) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "minibatches", "passes"),
+    [("grpo", 1, 11), ("grpo", 2, 11 + 4), ({"kl": {}}, 1, 15 + 15), ("sdpo", 1, 14 + 11)],
+)
+def test_no_pass_is_made_that_the_loss_does_not_need(
+    models, monkeypatch, settings, minibatches, passes
+):
+    """Of 16 samples one is unscored and four are in a flat group."""
+    algorithms, counted, states = [algorithm_of(settings, minibatches)], [], Policy.states
+    monkeypatch.setattr(Policy, "states", lambda self, x: counted.extend(x) or states(self, x))
+    trainer_for(models(), algorithms, minibatches=minibatches).train(
+        lessons_for(models(), algorithms), RATE
+    )
+    assert len(counted) == passes
+
+
+def test_the_reference_is_loaded_only_for_a_kl_term(models):
+    with pytest.raises(ValueError, match="no algorithm"):
+        _ = trainer_for(
+            models(), [algorithm_of({"name": "reinforce_pp", "kl_coef": 0})]
+        ).companions.reference
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing_and_is_counted(models):
+    algorithms = [algorithm_of("mopd")]
+    trainer, lessons = trainer_for(models(), algorithms), lessons_for(models(), algorithms)
+    before, broken = trainer.gather(), copy.deepcopy(lessons)
+    broken[0].group.samples[0].teacher_logprobs[0] = math.nan
+    assert trainer.train(broken, RATE).total("skipped_updates") == 1
+    torch.testing.assert_close(trainer.gather(), before, atol=0, rtol=0)
+    assert trainer.train(lessons, RATE).total("skipped_updates") == 0
+
+
+def test_small_updates_add_up_behind_bfloat16_weights(models):
+    policy = Policy(ModelSpec(str(models()), compute_dtype="bfloat16"), tiny.CPU)
+    optimizer, name = Optimizer(policy, AdamSettings()), "model.norm.weight"
+    for _ in range(100):
+        policy.parameters[name].sum().backward()
+        optimizer.step(1e-6)
+    assert (1 - optimizer.master[name]).tolist() == pytest.approx([1e-4] * 32, rel=0.02)
+    assert (policy.parameters[name] == 1).all()
+
+
+def test_a_checkpoint_continues_bit_for_bit(models, tmp_path):
+    algorithms = [algorithm_of({"name": "sdpo", "form": "paper", "kl": {}})]
+    settings = TrainerSettings(ModelSpec(str(models())), algorithms)
+    unbroken, resumed = Trainer(settings, tiny.CPU), Trainer(settings, tiny.CPU)
+    unbroken.train(lessons_for(models(), algorithms), RATE)
+    unbroken.save(tmp_path)
+    resumed.load(tmp_path)
+    for trainer in (unbroken, resumed):
+        trainer.train(lessons_for(models(), algorithms, seed=1), RATE)
+    for part in ("optimizer", "companions"):
+        states = [getattr(trainer, part).state() for trainer in (unbroken, resumed)]
+        torch.testing.assert_close(*states, atol=0, rtol=0)
+    assert {t.dtype for t in resumed.companions.state()["ema_0.05"].values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+def test_the_export_is_the_published_version_and_loads_as_it_stands(models, tmp_path, kind):
+    algorithms = [algorithm_of("grpo")]
+    spec = ModelSpec(str(models(kind)), compute_dtype="float32")
+    trainer, lessons = (
+        Trainer(TrainerSettings(spec, algorithms), tiny.CPU),
+        lessons_for(models(), algorithms),
+    )
+    trainer.train(lessons, RATE)
+    trainer.export(tmp_path)
+    config = (tmp_path / "config.json").read_text()
+    assert json.loads(config)["dtype"] == "bfloat16"
+    assert "millrace" not in config
+    assert {t.dtype for t in load_file(tmp_path / "model.safetensors").values()} == {torch.bfloat16}
+    (trace,) = lessons[0].group.samples[0].traces
+    exported = tiny.plain_logprobs(tiny.plain_model(tmp_path), trace).detach()
+    np.testing.assert_allclose(trainer.policy.score([(trace,)], 1.0)[0], exported, atol=1e-4)
+
+
+OWN = """
+def centred(group, algorithm):
+    return group.rewards - group.rewards.mean()
+
+def linear(tokens, algorithm):
+    return -tokens.advantages * tokens.ratio, {"ratio": tokens.ratio}
+
+def scalar(tokens, algorithm):
+    return tokens.ratio.sum()
+
+def broken(group, algorithm):
+    return 1 / 0
+"""
+
+
+def test_a_users_own_functions_train_like_the_built_in_ones(models, tmp_path):
+    (file := tmp_path / "own.py").write_text(OWN)
+    own = {"estimator": "own.py:centred", "surrogate": "own.py:linear", "anchor": "current"}
+    found = []
+    for algorithm in map(algorithm_of, (own, {"estimator": "dr_grpo"})):
+        trainer = trainer_for(models(), [algorithm], files={"own.py": file})
+        found.append(gradients_of(trainer, lessons_for(models(), [algorithm])))
+    torch.testing.assert_close(found[0][0], found[1][0], atol=1e-5, rtol=0)
+    assert found[0][1]["extra/ratio"] == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"surrogate": "own.py:scalar"}, r"own.py:scalar must return .* one value a token"),
+        ({"estimator": "own.py:broken"}, r'(?s)"own.py", line 12.*ZeroDivisionError'),
+    ],
+)
+def test_a_users_faulty_function_is_named(models, tmp_path, settings, message):
+    (file := tmp_path / "own.py").write_text(OWN)
+    algorithms = [algorithm_of(settings)]
+    with pytest.raises(Failure, match=message):
+        trainer_for(models(), algorithms, files={"own.py": file}).train(
+            lessons_for(models(), algorithms), RATE
+        )

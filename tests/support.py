@@ -1,0 +1,42 @@
+"""Small things that many tests need."""
+
+import json
+import time
+from dataclasses import replace
+
+from millrace.job.schema import parse_job
+
+
+def until(condition, seconds=60):
+    """Waits for a true value, and returns it."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def write_lines(path, lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def job_with(**settings):
+    return parse_job({"model": "org/model", "data": "rows.jsonl", "reward": "exact"} | settings)
+
+
+def algorithm_of(settings, minibatches=1, **changes):
+    """Resolves settings as a job file's are."""
+    settings = {"name": settings} if isinstance(settings, str) else settings
+    distils = settings.get("name") == "mopd"
+    job = job_with(
+        algorithm=settings,
+        sampling={"max_tokens": 18},
+        train={"minibatches": minibatches},
+        teachers={"teacher": "org/teacher"} if distils else {},
+    )
+    return replace(job.algorithm_for("default"), **changes)
