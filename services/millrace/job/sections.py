@@ -13,8 +13,11 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
 from millrace import rewards
 
@@ -43,6 +46,16 @@ class Section(BaseModel):
     @classmethod
     def _expand(cls, given: Any) -> Any:
         return {cls.shorthand: given} if cls.shorthand and isinstance(given, str) else given
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _not_a_switch(cls, given: Any, info: ValidationInfo) -> Any:
+        if (
+            isinstance(given, bool)
+            and cls.model_fields[info.field_name or ""].annotation is not bool
+        ):
+            raise PydanticCustomError("switch", "Input should be a value")
+        return given
 
     def refuse_unless(self, read: bool, key: str, needs: str) -> None:
         if not read and getattr(self, key) != type(self).model_fields[key].default:

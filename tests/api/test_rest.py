@@ -1,0 +1,108 @@
+"""The api alone, with no learner to take its jobs."""
+
+import hashlib
+import json
+
+import pytest
+from fastapi.testclient import TestClient
+
+from millrace.api.service import create_app
+from millrace.errors import Refusal
+from millrace.job.storage import Storage
+
+ROWS = b'{"prompt": "hi", "answer": "a"}\n'
+DIGEST = hashlib.sha256(ROWS).hexdigest()
+
+
+@pytest.fixture
+def api(settings):
+    with TestClient(create_app(settings), headers={"Authorization": "Bearer user-token"}) as http:
+        assert http.post("/v1/files", content=ROWS).json() == {"digest": DIGEST, "size": len(ROWS)}
+        yield http
+
+
+@pytest.fixture
+def body(models):
+    def make(job_id=None, digest=DIGEST, **settings):
+        job = {"model": str(models()), "data": "rows.jsonl", "reward": "exact"} | settings
+        return {"id": job_id, "job": job, "files": {"rows.jsonl": digest}}
+
+    return make
+
+
+@pytest.mark.parametrize("header", ["", "Bearer wrong", "Bearer worker-secret", "Basic user-token"])
+def test_every_v1_path_needs_the_token(api, header):
+    paths = api.get("/openapi.json", headers={"Authorization": ""}).json()["paths"]
+    routes = [(method, path) for path in paths if path.startswith("/v1") for method in paths[path]]
+    assert len(routes) >= 12
+    for method, path in routes:
+        reply = api.request(method, path, headers={"Authorization": header}, content=b"{not json")
+        assert reply.status_code == 401, path
+
+
+def test_only_workers_fetch_a_jobs_files(api, body):
+    api.post("/v1/jobs", json=body("one"))
+    worker = {"Authorization": "Bearer worker-secret"}
+    assert api.get(f"/worker/one/{DIGEST}").status_code == 401
+    assert api.get(f"/worker/one/{DIGEST}", headers=worker).content == ROWS
+    assert api.get("/worker/one/%2E%2E", headers=worker).status_code == 404
+
+
+def test_the_api_does_not_start_without_a_secret(settings):
+    with pytest.raises(Refusal, match="MILLRACE_TOKEN_FILE"):
+        create_app(settings.model_copy(update={"token": None}))
+
+
+def test_jobs_queue_in_order_and_leave_the_queue_when_cancelled(api, body, settings):
+    for name in ("b", "a"):
+        assert api.post("/v1/jobs", json=body(name, name=f"job {name}")).status_code == 201
+    assert [job["name"] for job in api.get("/v1/jobs").json()] == ["job b", "job a"]
+    assert api.get("/v1/jobs/a").json()["job"]["train"]["max_staleness"] == 1
+    assert api.post("/v1/jobs/b/cancel").json()["state"] == "cancelled"
+    assert Storage(settings.storage).next_job().path.name == "a"
+    assert 'millrace_jobs{state="queued"} 1.0' in api.get("/metrics").text
+    assert api.post("/v1/jobs/b/resume").json()["state"] == "queued"
+    assert api.get("/v1/jobs/b/metrics").json() == []
+
+
+def test_each_refusal_has_its_status_and_cause(api, body, settings):
+    api.post("/v1/jobs", json=body("taken"))
+    replies = [
+        (api.post("/v1/jobs", json=body(train={"step": 1})), 422, "train.step: unknown"),
+        (api.post("/v1/jobs", json=body(digest="0" * 64)), 422, "has not been uploaded"),
+        (api.post("/v1/jobs", json=body(digest="../jobs")), 422, "not a SHA-256 digest"),
+        (api.post("/v1/jobs", json=body("../outside")), 422, "is not a job id"),
+        (api.post("/v1/jobs", json=body("taken")), 409, "exists already"),
+        (api.post("/v1/jobs", json=body(name="x" * 2**20)), 413, "at most"),
+        (api.post("/v1/jobs/taken/resume"), 409, "cancel it first"),
+        (api.get("/v1/jobs/taken/model"), 409, "has no model"),
+        (api.get("/v1/jobs/nothing"), 404, "no job nothing"),
+    ]
+    for reply, status, cause in replies:
+        assert (reply.status_code, cause in reply.json()["detail"]) == (status, True), cause
+    assert [path.name for path in (settings.storage / "jobs").iterdir()] == ["taken"]
+
+
+def test_what_a_checkpoint_depends_on_cannot_change_on_resume(api, body, settings):
+    api.post("/v1/jobs", json=body("one"))
+    api.post("/v1/jobs/one/cancel")
+    (settings.storage / "jobs/one/checkpoints/step-000004").mkdir(parents=True)
+    other = api.post("/v1/files", content=ROWS * 2).json()["digest"]
+    for changed, named in [
+        (body(seed=1, digest=other), "seed, data: cannot change"),
+        (body(algorithm={"clip_high": 0.3}), "algorithm.clip_high: cannot change"),
+        (body(train={"steps": 3}), "train.steps: the job has a checkpoint at step 4"),
+    ]:
+        assert api.post("/v1/jobs/one/resume", json=changed).json()["detail"].startswith(named)
+    resumed = api.post("/v1/jobs/one/resume", json=body(train={"steps": 9})).json()
+    assert (resumed["state"], resumed["step"], resumed["steps"]) == ("queued", 4, 9)
+
+
+def test_a_line_that_is_still_being_written_is_not_served(api, body, settings):
+    api.post("/v1/jobs", json=body("one"))
+    api.post("/v1/jobs/one/cancel")
+    (settings.storage / "jobs/one/metrics.jsonl").write_text('{"step": 1}\n{"step": 2')
+    assert api.get("/v1/jobs/one/metrics").json() == [{"step": 1}]
+    lines = api.get("/v1/jobs/one/events").text.splitlines()
+    step, status = (json.loads(line[5:]) for line in lines if line.startswith("data:"))
+    assert (step, status["state"]) == ({"step": 1}, "cancelled")

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from millrace.data.prompts import Renderer
+from millrace.data.rows import Row
+from millrace.data.tokenizer import load_vocabulary
+from millrace.learner.contexts import contexts_for
+from millrace.vocabulary import Group, Ticket, Trace
+from tests import tiny
+from tests.support import algorithm_of
+
+RESPONSE = np.int32([9, 9, 0])
+
+
+@pytest.fixture
+def shown(models):
+    """What each sample's teacher reads before the response, or None."""
+    vocabulary = load_vocabulary(str(models()), None)
+
+    def run(samples, question="question?", **settings):
+        trace = Trace.of(np.int32([1, 5]), RESPONSE)
+        made = tuple(tiny.sample_of(trace, r, text=text, feedback=f) for r, text, f in samples)
+        row, algorithm = (
+            Row("rows", 1, 0, "{}", question, "a"),
+            algorithm_of({"name": "sdpo"} | settings),
+        )
+        found = []
+        for context in contexts_for(
+            row, Group(Ticket(0), "a", made), algorithm, Renderer(vocabulary, None, {})
+        ):
+            if context:
+                (read,) = context
+                assert (
+                    read.tokens[read.chosen].tolist()
+                    == read.tokens[-3:].tolist()
+                    == RESPONSE.tolist()
+                )
+                assert len(read.tokens) <= vocabulary.context
+            found.append(context and vocabulary.tokenizer.decode(read.tokens[:-3]))
+        return found
+
+    return run
+
+
+def test_the_only_success_teaches_the_others_but_not_itself(shown):
+    winner, loser = shown([(1.0, "<think>hmm</think> 42", None), (0.0, "7", "too small")])
+    assert winner is None
+    assert loser == (
+        "<begin>u:question?\n\nHere is a correct response:\n42"
+        "\n\nNow respond to the original request.<turn>a:"
+    )
+
+
+def test_without_a_success_only_feedback_teaches(shown):
+    samples = [(0.0, "7", "too small"), (0.0, "8", " ")]
+    assert shown(samples) == [None, None]
+    taught, untaught = shown(samples, form="paper")
+    assert "earlier response:\ntoo small" in taught
+    assert untaught is None
+
+
+def test_a_long_demonstration_is_cut_and_the_question_never(shown):
+    samples = [(1.0, "x" * 900, None), (0.0, "", None)]
+    assert "q" * 300 + "\n\nHere is a correct response:\nxxx" in shown(samples, "q" * 300)[1]
+    assert shown(samples, "q" * 490) == [None, None]
+
+
+def test_a_sample_cannot_spell_a_control_token_into_the_teachers_prompt(shown):
+    assert shown([(1.0, "4<tu<turn>rn>2", None), (0.0, "", None)])[1].count("<turn>") == 1

@@ -1,0 +1,106 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from millrace_client import Client, load_job
+from tests.support import read_lines, until, write_lines
+
+MILLRACE = str(Path(sys.executable).with_name("millrace"))
+REWARDS = """
+def vowels(completion, row):
+    share = sum(letter in "aeiou" for letter in completion) / 6
+    return {"reward": share, "feedback": "more vowels", "letters": len(completion)}
+
+def patchy(completion, row):
+    print("scoring", row["id"])
+    return 1 / 0 if row["id"] == 3 else 0.5 if row["id"] == 5 else vowels(completion, row)
+
+def broken(completion, row):
+    return row["missing"]
+
+def ranks(group, algorithm):
+    return group.centred.sign()
+"""
+
+
+@pytest.fixture
+def job_file(models, tmp_path):
+    """Writes a small job on a tiny model. Sections are merged into its own."""
+
+    def write(rows=16, agents_of_rows=("default",), **changes):
+        agents = agents_of_rows * rows
+        lines = [{"prompt": f"say {n}", "id": n, "agent": agents[n]} for n in range(rows)]
+        write_lines(tmp_path / "rows.jsonl", lines)
+        (tmp_path / "rewards.py").write_text(REWARDS)
+        base = {
+            "model": {"path": str(models()), "weights_dtype": "float32"},
+            "data": "rows.jsonl",
+            "reward": "rewards.py:vowels",
+            "sampling": {"group_size": 4, "max_tokens": 6},
+            "train": {"groups_per_step": 4, "learning_rate": 3e-3},
+        }
+        (tmp_path / "base.json").write_text(json.dumps(base))
+        (tmp_path / "job.json").write_text(
+            json.dumps({"extends": "base.json"} | changes, default=str)
+        )
+        return tmp_path / "job.json"
+
+    return write
+
+
+@dataclass
+class Run:
+    info: object
+    folder: Path
+
+    def __getattr__(self, history):
+        return read_lines(self.folder / f"{history}.jsonl")
+
+
+@dataclass
+class Server:
+    client: Client
+    storage: Path
+    env: dict
+
+    def finish(self, job_id, state="done"):
+        events = list(self.client.events(job_id))
+        info = self.client.job(job_id)
+        assert info.state == events[-1].data["state"] == state, info.error
+        return Run(info, self.storage / "jobs" / job_id)
+
+    def train(self, path, state="done"):
+        return self.finish(self.client.submit(load_job(path)).id, state)
+
+    def command(self, *arguments):
+        return millrace(*arguments, env=self.env)
+
+
+def millrace(*arguments, **options):
+    command = [MILLRACE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """`millrace up` with two rollout and two teacher workers, shared by the tests."""
+    storage = tmp_path_factory.mktemp("storage")
+    command = [MILLRACE, "up", "--port", "0", "--storage", storage]
+    command += ["--rollout-replicas", "2", "--teacher-replicas", "2"]
+    env = os.environ | {"OMP_NUM_THREADS": "1", "MILLRACE_TOKEN": "test-token"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
+        try:
+            url = next(
+                found[1] for line in process.stdout if (found := re.search("URL=(.*)", line))
+            )
+            with Client(url, "test-token") as client:
+                until(lambda: len(client.workers()) == 5, seconds=180)
+                yield Server(client, storage, env | {"MILLRACE_URL": url})
+        finally:
+            process.terminate()

@@ -1,0 +1,152 @@
+"""`millrace run` and `millrace check`, as commands."""
+
+import json
+import os
+import signal
+import subprocess
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support import read_lines, until
+from tests.system.conftest import MILLRACE, millrace
+
+
+@pytest.fixture
+def env(tmp_path):
+    """An environment whose processes and temporary files can be told from all others."""
+    (tmp_path / "tmp").mkdir()
+    marked = os.environ | {"TMPDIR": str(tmp_path / "tmp"), "MARK": uuid.uuid4().hex}
+    yield marked | {"OMP_NUM_THREADS": "1"}
+    until(lambda: not [p for p in psutil.process_iter() if has_mark(p, marked["MARK"])], seconds=10)
+
+
+def has_mark(process, mark):
+    with suppress(psutil.Error):
+        return process.environ().get("MARK") == mark
+    return False
+
+
+def test_the_same_command_again_extends_a_job_exactly(job_file, tmp_path, env):
+    job = job_file(train={"max_staleness": 0}, eval={"data": "rows.jsonl", "every": 3})
+
+    def run(name, steps):
+        output = tmp_path / name
+        done = millrace("run", job, "--output", output, "--set", f"train.steps={steps}", env=env)
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.endswith(f"The model is in {output / 'model'}\n")
+        return done.stdout
+
+    shown = run("unbroken", 6)
+    assert all(text in shown for text in ("step 6/6  reward", "evaluation at step 6", " left"))
+    run("first", 3)
+    (tmp_path / "first").rename(tmp_path / "moved")
+    run("moved", 6)
+    for name in (
+        "model/model.safetensors",
+        "groups.jsonl",
+        "evals.jsonl",
+        "samples.jsonl",
+        "job.yaml",
+    ):
+        assert (tmp_path / "moved" / name).read_bytes() == (
+            tmp_path / "unbroken" / name
+        ).read_bytes()
+    assert not list((tmp_path / "tmp").iterdir())
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_no_process_outlives_an_interrupted_run(job_file, tmp_path, env, how):
+    command = [MILLRACE, "run", job_file(train={"steps": 10**6}), "--output", tmp_path / "out"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=env
+    ) as process:
+        next(line for line in process.stdout if line.startswith(b"step"))
+        family = psutil.Process(process.pid).children(recursive=True)
+        second = millrace(*command[1:], env=env)
+        process.send_signal(how)
+        errors = process.communicate(timeout=60)[1]
+    assert (second.returncode, "another millrace command" in second.stderr) == (2, True)
+    assert len(family) >= 5
+    until(lambda: not [p for p in family if p.is_running() and p.status() != "zombie"], seconds=10)
+    if how == signal.SIGINT:
+        assert (process.returncode, b"Traceback" in errors) == (130, False)
+
+
+def test_a_killed_worker_is_restarted_and_no_row_is_lost(job_file, tmp_path, env):
+    command = [MILLRACE, "run", job_file(train={"epochs": 20}), "--output", tmp_path / "out"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=env
+    ) as process:
+        next(line for line in process.stdout if line.startswith(b"step"))
+        next(
+            p for p in psutil.Process(process.pid).children() if p.cmdline()[-1] == "rollout"
+        ).kill()
+        errors = process.communicate(timeout=200)[1]
+    assert (process.returncode, b"was restarted" in errors) == (0, True)
+    groups = read_lines(tmp_path / "out/groups.jsonl")
+    assert (
+        len({(g["row"], g["epoch"]) for g in groups if g["fate"] == "trained"})
+        == len(groups)
+        == 320
+    )
+
+
+def lose_data(folder):
+    (folder / "rows.jsonl").unlink()
+
+
+def break_row(folder):
+    (folder / "rows.jsonl").write_text('{"prompt": "a"}\n{"prompt": "cut')
+
+
+def break_reward(folder):
+    (folder / "rewards.py").write_text("import nowhere")
+
+
+def lose_model(folder):
+    (folder / "job.json").write_text('{"extends": "base.json", "model": "no-one/no-model"}')
+
+
+@pytest.mark.parametrize("command", ["run", "check"])
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lose_data, "names rows.jsonl, but there is no file"),
+        (break_row, "rows.jsonl, line 2: not JSON"),
+        (break_reward, "No module named 'nowhere'"),
+        (lose_model, "model no-one/no-model is not a folder, and the hub does not give it"),
+    ],
+)
+def test_a_mistake_gets_its_cause_and_no_traceback_of_ours(
+    job_file, tmp_path, env, command, damage, cause
+):
+    job = job_file()
+    damage(tmp_path)
+    refused = millrace(command, job, cwd=tmp_path, env=env | {"HF_HUB_OFFLINE": "1"})
+    assert refused.returncode == 2
+    assert cause in refused.stderr
+    assert "Traceback" not in refused.stderr
+    assert "services/millrace" not in refused.stderr
+
+
+def test_a_failed_job_exits_with_1(job_file, tmp_path, env):
+    failed = millrace("run", job_file(reward="rewards.py:broken"), cwd=tmp_path, env=env)
+    assert failed.returncode == 1
+    assert "KeyError: 'missing'" in failed.stderr
+    assert "KeyError: 'missing'" in (tmp_path / "runs/job/logs/rollout.log").read_text()
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(job_file, tmp_path):
+    job = job_file()
+    before = sorted(tmp_path.iterdir())
+    refused = millrace("run", job, "--output", tmp_path)
+    assert (refused.returncode, "holds something other than a job" in refused.stderr) == (2, True)
+    assert sorted(tmp_path.iterdir()) == before
+
+
+def test_check_counts_the_rows_and_shows_the_prompts(job_file):
+    found = json.loads(millrace("check", job_file(rows=7), "--json").stdout)
+    assert (found["rows"], found["prompts"][0]) == (7, "<begin>u:say 0<turn>a:")

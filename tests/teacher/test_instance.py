@@ -1,0 +1,53 @@
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+from millrace.bus.messages import decode_group, encode_group
+from millrace.bus.streams import MAX_TRIES, READY, Consumer, Streams, score_stream
+from millrace.engines.torch.engine import TorchEngine
+from millrace.teacher.instance import Instance
+from tests import tiny
+from tests.support import until
+
+
+class Flaky(TorchEngine):
+    """Gives NaN for the first `failures` calls that hold the marked sample."""
+
+    def score(self, samples, temperature, budget):
+        scores = super().score(samples, temperature, budget)
+        if any(np.array_equal(trace.tokens, self.marked) for (trace,) in samples):
+            self.failures -= 1
+            return scores if self.failures < 0 else [values * np.nan for values in scores]
+        return scores
+
+
+@pytest.mark.parametrize("failures", [0, MAX_TRIES, 999])
+def test_a_failed_scoring_is_retried_on_the_same_samples_and_never_becomes_zeros(
+    bus, models, failures
+):
+    streams, name, sent = (
+        Streams(bus, "attempt"),
+        score_stream("math"),
+        list(map(tiny.group_of, range(3))),
+    )
+    streams.create([name, READY])
+    for group in sent:
+        bus.redis.xadd(
+            streams.key(name), {"number": group.ticket.number, "body": encode_group(group)}
+        )
+    engine = Flaky(tiny.exact_spec(models()), tiny.CPU)
+    engine.marked, engine.failures = sent[1].samples[0].traces[0].tokens, failures
+    instance = Instance(
+        Consumer(streams, name, "teacher", decode_group), engine, nullcontext, 0.7, 30
+    )
+    until(lambda: instance.work(8) or streams.backlog(READY) == 3)
+    got = {c.ticket.number: c.message for c in Consumer(streams, READY, "l", decode_group).take(9)}
+    if failures > MAX_TRIES:
+        assert "log-probs are not finite" in got[1].error
+        assert got.pop(1).samples == ()
+    plain = tiny.plain_model(models())
+    for number, group in got.items():
+        for before, after in zip(sent[number].samples, group.samples, strict=True):
+            expected = tiny.plain_logprobs(plain, *before.traces, 0.7).detach()
+            np.testing.assert_allclose(after.teacher_logprobs, expected, atol=1e-4)
