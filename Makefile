@@ -5,10 +5,10 @@ PEER := .venv-trl
 # Without a GPU, the release that the tests and benchmarks are run with.
 TORCH := $(shell nvidia-smi -L >/dev/null 2>&1 && echo 'torch>=2.11,<2.15' || echo 'torch==2.13.0')
 
-.PHONY: help install run test lint format proto bench
+.PHONY: help install run test test-install lint format proto bench
 
 help: ## List these targets
-	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 10
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
 
 install: $(INSTALLED) ## Install into .venv
 
@@ -23,6 +23,9 @@ run: install ## Train recipes/quickstart.yaml
 
 test: install ## Run the tests
 	$(BIN)/pytest
+
+test-install: install ## Install the wheel and the last commit afresh, and train with each
+	$(BIN)/pytest tests/install
 
 lint: install ## Check style, types and layering
 	$(BIN)/ruff check

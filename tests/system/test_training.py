@@ -1,12 +1,16 @@
 """Whole jobs through the real services, Redis and gRPC."""
 
 import statistics
+import time
 from collections import Counter
 
 import numpy as np
+import psutil
 import pytest
 
 from millrace.job.algorithms import PRESETS
+from millrace_client import load_job
+from tests.support import until
 from tests.tiny import make_model
 
 EVERY_ALGORITHM = {
@@ -69,7 +73,7 @@ def test_sdpo_trains_asynchronously_in_each_form(server, job_file, settings):
 
 def test_distillation_with_no_reward_halves_the_kl(server, job_file, models):
     teachers = {"only": models("qwen3", seed=1, initializer_range=0.05)}
-    train = {"steps": 24, "groups_per_step": 8}
+    train = {"steps": 30, "groups_per_step": 8, "learning_rate": 0.01}
     run = server.train(job_file(algorithm="mopd", reward=None, teachers=teachers, train=train))
     gaps = [line["teacher_kl"] for line in run.metrics]
     assert statistics.fmean(gaps[-3:]) < statistics.fmean(gaps[:2]) / 2
@@ -188,3 +192,23 @@ def test_an_evaluation_sees_one_version_whatever_training_is_doing(server, job_f
     again = server.train(job_file(model=model, train={"steps": 1}, eval=evaluation))
     assert again.evals[0] == pytest.approx(run.evals[-1] | {"step": 0})
     assert run.evals[0]["reward"] != run.evals[-1]["reward"]
+
+
+def test_a_slow_teacher_does_not_change_the_mix_of_agents(server, job_file, models):
+    path = job_file(
+        agents_of_rows=("a", "b"),
+        algorithm="mopd",
+        teachers={"a": models(seed=1), "b": models(seed=2)},
+        train={"steps": 30, "shuffle": False, "max_staleness": 4},
+    )
+    job_id = server.client.submit(load_job(path)).id
+    until(lambda: server.client.job(job_id).step)
+    family = psutil.Process().children(recursive=True)
+    slow = next(process for process in family if process.cmdline()[-2:] == ["serve", "teacher"])
+    slow.suspend()
+    time.sleep(2)
+    slow.resume()
+    run = server.finish(job_id)
+    assert max(line["seconds"] for line in run.metrics) > 1
+    trained = Counter((g["step"], g["teacher"]) for g in run.groups if g["fate"] == "trained")
+    assert trained == {(step, teacher): 2 for step in range(1, 31) for teacher in "ab"}

@@ -1,10 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from threading import Barrier
 
 import numpy as np
 import pytest
 
 from millrace.bus.messages import decode_group, encode_group
 from millrace.bus.streams import MAX_TRIES, READY, Consumer, Streams, score_stream
+from millrace.bus.turns import Turns
 from millrace.engines.torch.engine import TorchEngine
 from millrace.teacher.instance import Instance
 from tests import tiny
@@ -51,3 +54,25 @@ def test_a_failed_scoring_is_retried_on_the_same_samples_and_never_becomes_zeros
         for before, after in zip(sent[number].samples, group.samples, strict=True):
             expected = tiny.plain_logprobs(plain, *before.traces, 0.7).detach()
             np.testing.assert_allclose(after.teacher_logprobs, expected, atol=1e-4)
+
+
+def test_two_teachers_in_one_worker_score_at_the_same_time(bus, models):
+    streams, turns, both = Streams(bus, "attempt"), Turns(bus, "cpu", "teacher"), Barrier(2)
+    streams.create([READY, "a", "b"])
+
+    class Meeting(TorchEngine):
+        def score(self, *arguments):
+            both.wait(30)
+            return super().score(*arguments)
+
+    instances = []
+    for name in "ab":
+        bus.redis.xadd(streams.key(name), {"number": 0, "body": encode_group(tiny.group_of(0))})
+        groups, engine = (
+            Consumer(streams, name, "teacher", decode_group),
+            Meeting(tiny.exact_spec(models()), tiny.CPU),
+        )
+        instances.append(Instance(groups, engine, turns.take, 1.0, None))
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda instance: instance.work(1), instances))
+    assert (streams.backlog(READY), both.broken) == (2, False)

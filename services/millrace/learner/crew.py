@@ -54,11 +54,11 @@ class Crew:
         self._workers = workers
 
     def check(self) -> None:
-        """Raises if the lease is lost or a worker refuses the job."""
+        """Raises if the lease is lost or a worker refuses a job that cannot do without it."""
         if not self._lease.held:
             raise Superseded
         for worker in self._workers:
-            if worker.attempt == self._record.attempt and worker.state == "refused":
+            if worker.attempt == self._record.attempt and worker.state == "refused" and self.lack():
                 raise Refusal(worker.error)
 
     def lack(self) -> str | None:

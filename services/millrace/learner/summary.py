@@ -7,6 +7,7 @@ from millrace.job.schema import Job
 from millrace.learner.batches import Entry, is_flat
 from millrace.learner.lessons import Lesson
 from millrace.objectives.tally import Tally
+from millrace.vocabulary import Group
 
 Line = dict[str, Any]
 
@@ -20,8 +21,12 @@ def step_metrics(
     job: Job, step: int, batch: Sequence[Entry], lessons: Sequence[Lesson], tally: Tally
 ) -> Line:
     """Adds what the samples themselves say to the trainer's tally, and reads it out."""
-    for entry in batch:
-        _count_sampled(tally, entry, scopes_of(job, entry.draw.row.agent))
+    # Filtered and failed groups count too, so that filtering flatters nothing.
+    for draw, group, _ in batch:
+        count_samples(tally, group, scopes := scopes_of(job, draw.row.agent))
+        if job.reward_for(draw.row.agent):
+            tally.add("unscored", [sample.reward is None for sample in group.samples], scopes)
+            tally.add("flat_groups", is_flat(group), scopes)
     ages = [step - 1 - (lesson.group.versions or (0, 0))[0] for lesson in lessons]
     for lesson, age in zip(lessons, ages, strict=True):
         samples, scopes = lesson.group.samples, lesson.scopes
@@ -32,7 +37,7 @@ def step_metrics(
         tally.add("with_teacher", taught, scopes)
     means = tally.means()
     line: Line = dict.fromkeys(("reward", "loss", "grad_norm"))
-    line |= dict(sorted(means.items(), key=lambda item: ("/" in item[0], item[0])))
+    line |= means
     line |= {key: round(tally.total(key)) for key in ("tokens", "packed_tokens", "skipped_updates")}
     line |= {
         f"{fate}_groups": sum(e.fate == fate for e in batch) for fate in ("filtered", "failed")
@@ -93,17 +98,13 @@ def sample_lines(step: int, batch: Sequence[Entry]) -> list[Line]:
     return lines
 
 
-def _count_sampled(tally: Tally, entry: Entry, scopes: tuple[str, ...]) -> None:
-    """Filtered and failed groups count too, so that filtering flatters nothing."""
-    for sample in entry.group.samples:
+def count_samples(tally: Tally, group: Group, scopes: Sequence[str]) -> None:
+    for sample in group.samples:
         # The mean of -log p over tokens drawn from p estimates the entropy without bias.
         tally.add("entropy", -sample.logprobs, scopes)
         tally.add("length", len(sample.logprobs), scopes)
         tally.add("truncated", sample.finish == "length", scopes)
+        if sample.reward is not None:
+            tally.add("reward", sample.reward, scopes)
         for name, value in sample.extra.items():
             tally.add(f"extra/{name}", value, scopes)
-    rewards = [sample.reward for sample in entry.group.samples]
-    if rewards.count(None) < len(rewards) or entry.group.error or entry.fate == "failed":
-        tally.add("reward", [reward for reward in rewards if reward is not None], scopes)
-        tally.add("unscored", [reward is None for reward in rewards], scopes)
-        tally.add("flat_groups", is_flat(entry.group), scopes)

@@ -20,7 +20,9 @@ class Tally:
                 self._moments[key] = self._moments.get(key, 0.0) + moments
 
     def means(self) -> dict[str, float]:
-        return {name: float(total / count) for name, (count, total, _) in self._moments.items()}
+        """By name, with the scoped ones last."""
+        names = sorted(self._moments, key=lambda name: ("/" in name, name))
+        return {name: float(self._moments[name][1] / self._moments[name][0]) for name in names}
 
     def total(self, name: str) -> float:
         return float(self._moments[name][1]) if name in self._moments else 0.0
