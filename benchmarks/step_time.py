@@ -14,7 +14,7 @@ import workloads
 from runs import HERE, load, measure, store, time_millrace
 
 # TRL's fastest micro-batch for each workload; docs/performance.md has the search.
-MICRO_BATCH = {"short": 8, "reasoning": 2, "document": 1}
+MICRO_BATCH = {"short": 16, "reasoning": 2, "document": 1}
 PEER_STEPS = 5
 
 

@@ -1,9 +1,12 @@
+import json
+
 import pytest
 
 from millrace_client import Refused, load_job
 from millrace_client.terminal import plain
 
 JOB = "model: org/model\ndata: rows.jsonl\ntrain: {learning_rate: 1e-6}\n"
+SETTINGS = {"model": "org/model", "data": "rows.jsonl", "train": {"learning_rate": 1e-6}}
 
 
 @pytest.fixture
@@ -20,14 +23,13 @@ def folder(tmp_path):
         JOB.encode(),
         JOB.replace("\n", "\r\n").encode("utf-8-sig"),
         JOB.encode("utf-16"),
-        b'{\n\t"model": "org/model",\n\t"data": "rows.jsonl",\n\t"train": {"learning_rate": 1e-6}\n}',
+        json.dumps(SETTINGS, indent="\t").encode(),
     ],
     ids=["clean", "bom-crlf", "utf-16", "json"],
 )
 def test_a_job_reads_the_same_however_it_was_saved(folder, content):
     (folder / "job.yaml").write_bytes(content)
-    expected = {"model": "org/model", "data": "rows.jsonl", "train": {"learning_rate": 1e-6}}
-    assert load_job(folder / "job.yaml").settings == expected | {"name": "job"}
+    assert load_job(folder / "job.yaml").settings == SETTINGS | {"name": "job"}
 
 
 def test_layers_merge_deeply_and_paths_follow_the_file_that_names_them(folder, monkeypatch):
