@@ -5,4 +5,4 @@ algorithm: mopd
 teachers: {general: HuggingFaceTB/SmolLM2-360M-Instruct}
 prompt: {system: Answer briefly.}
 sampling: {group_size: 4, max_tokens: 20}
-train: {steps: 30, groups_per_step: 8, learning_rate: 5e-5}
+train: {steps: 30, groups_per_step: 12, learning_rate: 4e-5, schedule: linear}
