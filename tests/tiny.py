@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from millrace.vocabulary import Group, ModelSpec, Sample, Ticket, Trace
 
 SPECIAL = ["<end>", "<begin>", "<turn>"]
-CHARACTERS = string.ascii_lowercase + string.digits + " .:?\nHN"
+CHARACTERS = string.ascii_lowercase + string.digits + " .:?\nAF"
 SIZE = len(SPECIAL) + len(CHARACTERS)
 TEMPLATE = (
     "<begin>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<turn>{% endfor %}"

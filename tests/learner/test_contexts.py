@@ -45,23 +45,20 @@ def shown(models):
 def test_the_only_success_teaches_the_others_but_not_itself(shown):
     winner, loser = shown([(1.0, "<think>hmm</think> 42", None), (0.0, "7", "too small")])
     assert winner is None
-    assert loser == (
-        "<begin>u:question?\n\nHere is a correct response:\n42"
-        "\n\nNow respond to the original request.<turn>a:"
-    )
+    assert loser == "<begin>u:question?\n\nA correct answer:\n42<turn>a:"
 
 
 def test_without_a_success_only_feedback_teaches(shown):
     samples = [(0.0, "7", "too small"), (0.0, "8", " ")]
     assert shown(samples) == [None, None]
     taught, untaught = shown(samples, form="paper")
-    assert "earlier response:\ntoo small" in taught
+    assert "earlier attempt:\ntoo small" in taught
     assert untaught is None
 
 
 def test_a_long_demonstration_is_cut_and_the_question_never(shown):
     samples = [(1.0, "x" * 900, None), (0.0, "", None)]
-    assert "q" * 300 + "\n\nHere is a correct response:\nxxx" in shown(samples, "q" * 300)[1]
+    assert "q" * 300 + "\n\nA correct answer:\nxxx" in shown(samples, "q" * 300)[1]
     assert shown(samples, "q" * 490) == [None, None]
 
 

@@ -9,9 +9,9 @@ from millrace.objectives import sdpo
 from millrace.objectives.settings import Algorithm
 from millrace.vocabulary import Group, Ids, Trace
 
-_SOLUTION = "\n\nHere is a correct response:\n{}"
-_FEEDBACK = "\n\nHere is feedback on an earlier response:\n{}"
-_AGAIN = "\n\nNow respond to the original request."
+# Bare on purpose: a small model answers a closing instruction instead of the question.
+_SOLUTION = "\n\nA correct answer:\n{}"
+_FEEDBACK = "\n\nFeedback on an earlier attempt:\n{}"
 
 
 def contexts_for(
@@ -46,7 +46,7 @@ def _teacher_prompt(
             if text
         ]
         try:
-            return renderer.encode([_extended(row, "".join(shown) + _AGAIN)], room)[0]
+            return renderer.encode([_extended(row, "".join(shown))], room)[0]
         except Overlong:
             solution, feedback = solution[: len(solution) // 2], feedback[: len(feedback) // 2]
     return None
