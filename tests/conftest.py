@@ -24,7 +24,7 @@ def redis_url(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("redis"), free_port()
     (folder / "redis.conf").write_text(redis_server.configuration(port, "password"))
     command = [redis_server.find_server(), str(folder / "redis.conf")]
-    server = Child("redis", command, os.environ, folder / "log")
+    server = Child("redis", command, lambda: [os.environ], folder / "log")
     yield f"redis://:password@127.0.0.1:{port}"
     server.stop()
 

@@ -7,6 +7,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from millrace.engines.host_copy import HostCopy, Slot
+from millrace.engines.protocol import Version
 from millrace.vocabulary import Group, ModelSpec, Sample, Ticket, Trace
 
 SPECIAL = ["<end>", "<begin>", "<turn>"]
@@ -29,11 +31,15 @@ SHAPE = {
 ARCHITECTURES = {
     "llama": SHAPE | {"tie_word_embeddings": True},
     "qwen3": SHAPE | {"tie_word_embeddings": False, "vocab_size": SIZE + 18},
+    "qwen2": SHAPE | {"tie_word_embeddings": False},
+    "qwen3_moe": SHAPE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "lfm2": SHAPE | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
     "gemma2": SHAPE
     | {"sliding_window": 5, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512, "initializer_range": 0.2},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
+UNPACKED = {"mamba", "lfm2"}
 CPU = torch.device("cpu")
 
 
@@ -58,8 +64,8 @@ def make_model(folder, kind="llama", seed=0, template=TEMPLATE, characters=CHARA
     return folder
 
 
-def exact_spec(folder):
-    return ModelSpec(str(folder), weights_dtype="float32")
+def exact_spec(folder, **changes):
+    return ModelSpec(str(folder), weights_dtype="float32", **changes)
 
 
 def plain_model(folder):
@@ -77,6 +83,15 @@ def plain_table(model, trace, temperature=1.0):
 def plain_logprobs(model, trace, temperature=1.0):
     chosen = torch.tensor(trace.tokens[trace.chosen], dtype=torch.long)
     return plain_table(model, trace, temperature).gather(1, chosen[:, None])[:, 0]
+
+
+def version_of(number, tensors):
+    copy = HostCopy(
+        [Slot(n, str(t.dtype).removeprefix("torch."), t.shape) for n, t in tensors.items()]
+    )
+    for name, tensor in tensors.items():
+        copy.tensors[name].copy_(tensor.detach())
+    return Version(number, copy)
 
 
 def random_ids(random, low, high):

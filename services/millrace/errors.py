@@ -9,6 +9,10 @@ class Failure(Exception):
     """A job that was accepted cannot go on."""
 
 
+class EngineLost(BaseException):
+    """An engine's own process has died. Nothing handles it: the worker ends and is restarted."""
+
+
 def describe(error: BaseException) -> str:
     """The text to show for an error of ours or of a library."""
     if isinstance(error, Refusal | Failure):

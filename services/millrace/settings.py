@@ -2,9 +2,9 @@
 
 import hmac
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import SecretStr
+from pydantic import PositiveFloat, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from millrace.errors import Refusal
@@ -25,6 +25,10 @@ class Settings(BaseSettings):
     weights_port: int = 0
     device: str | None = None
     device_id: str | None = None
+    device_memory_gb: PositiveFloat | None = None
+    pool: str | None = None
+    vllm_args: dict[str, Any] = {}
+    rendezvous: str = "env://"
 
     token: SecretStr | None = None
     token_file: Path | None = None

@@ -15,6 +15,10 @@ Floats = NDArray[np.float32]
 Finish = Literal["stop", "length"]
 Fate = Literal["trained", "filtered", "failed"]
 Role = Literal["rollout", "teacher", "learner"]
+EngineKind = Literal["auto", "torch", "vllm"]
+
+# The usual size of a micro-batch.
+CPU_PACK_TOKENS, GPU_PACK_TOKENS = 1024, 8192
 
 
 class Ticket(NamedTuple):
@@ -85,10 +89,32 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: int
+    targets: tuple[str, ...] | None = None  # all linear layers but the head and the routers
+    seed: int = 0
+
+
+@dataclass(frozen=True)
 class ModelSpec:
-    """Which model to load and in what precision. Equal specs can share a loaded model."""
+    """Which model to load and in what precision."""
 
     path: str
     revision: str | None = None
     weights_dtype: Literal["bfloat16", "float32"] = "bfloat16"
     compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    lora: Lora | None = None
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """How to serve a model. Equal specs can share a loaded engine."""
+
+    model: ModelSpec
+    kind: EngineKind = "auto"
+    tensor_parallel: int = 1
+    max_length: int | None = None
+    cache_bytes: int = 2**30  # the torch engine's room for keys and values
+    memory_share: float | None = None  # vLLM's share of each of its GPUs

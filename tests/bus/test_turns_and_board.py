@@ -42,8 +42,8 @@ def test_only_the_holder_of_the_lease_writes_the_record(bus):
 
 
 def test_a_silent_worker_is_forgotten(bus):
-    silent = Heartbeat(id="silent", role="rollout", device="cpu", seen=time.time() - 60)
+    silent = Heartbeat(id="silent", role="rollout", devices=[], seen=time.time() - 60)
     bus.redis.hset(bus.key("workers"), silent.id, silent.model_dump_json())
-    Board(bus).beat(Heartbeat(id="live", role="teacher", device="cpu"))
+    Board(bus).beat(Heartbeat(id="live", role="teacher", devices=[]))
     assert [worker.id for worker in Board(bus).workers()] == ["live"]
     assert bus.redis.hkeys(bus.key("workers")) == [b"live"]

@@ -13,7 +13,7 @@ from tests import tiny
 
 
 def tokens(folder, prompt, system=None, **template_args):
-    vocabulary = load_vocabulary(str(folder), None)
+    vocabulary = load_vocabulary(tiny.exact_spec(folder))
     row = Row("rows.jsonl", 4, 0, "{}", prompt, "default")
     (ids,) = Renderer(vocabulary, system, template_args).encode([row])
     return "".join(vocabulary.tokenizer.convert_ids_to_tokens(ids.tolist()))
@@ -44,9 +44,9 @@ def test_every_listed_stop_id_and_stop_string_ends_a_sample(tmp_path):
     (tiny.make_model(tmp_path) / "generation_config.json").write_text(
         json.dumps({"eos_token_id": [0, 2]})
     )
-    vocabulary = load_vocabulary(str(tmp_path), None)
+    vocabulary = load_vocabulary(tiny.exact_spec(tmp_path))
     prompt = Prompt(Ticket(0), "default", "{}", np.int32([1]), 1, 9, 1.0, 0)
-    stops = Episodes(vocabulary, 0, ["bc"]).request(prompt).stops
+    stops = Episodes(vocabulary, 0, ["bc"]).request(prompt).ends
     endings = [[3, 0], [3, 2], [3, 4, 5], [3, 4], [3, tiny.SIZE + 5]]
     assert list(map(stops, endings)) == [True, True, True, False, False]
     assert vocabulary.decode([3, tiny.SIZE + 5, 4, 2]) == "ab"

@@ -25,11 +25,11 @@ def test_findings_count_rows_agents_and_steps(check):
     rows = [{"prompt": "hi", "agent": "a"}] * 9 + [{"prompt": "longer"}] * 8
     found = check(rows, train={"epochs": 2})
     assert (found.rows, found.agents, found.steps) == (17, {"a": 9, "default": 8}, 5)
-    assert (found.prompts[0], found.longest_prompt) == ("<begin>u:hi<turn>a:", 12)
+    assert (found.prompts[0], found.sizes.longest_prompt) == ("<begin>u:hi<turn>a:", 12)
 
 
 def test_a_prompt_that_fills_the_context_after_templating_is_refused(check):
-    assert check([{"prompt": "a" * 505}]).longest_prompt == 511
+    assert check([{"prompt": "a" * 505}]).sizes.longest_prompt == 511
     with pytest.raises(Refusal, match=r"rows.jsonl, line 2: field 'prompt' has 512 tokens"):
         check([{"prompt": "a"}, {"prompt": "a" * 506}])
 

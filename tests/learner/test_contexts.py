@@ -15,7 +15,7 @@ RESPONSE = np.int32([9, 9, 0])
 @pytest.fixture
 def shown(models):
     """What each sample's teacher reads before the response, or None."""
-    vocabulary = load_vocabulary(str(models()), None)
+    vocabulary = load_vocabulary(tiny.exact_spec(models()))
 
     def run(samples, question="question?", **settings):
         trace = Trace.of(np.int32([1, 5]), RESPONSE)

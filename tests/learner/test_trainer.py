@@ -13,15 +13,16 @@ from millrace.job.algorithms import PRESETS
 from millrace.learner.lessons import Lesson, by_algorithm, items_of
 from millrace.learner.optimizer import AdamSettings, Optimizer
 from millrace.learner.trainer import Trainer, TrainerSettings
+from millrace.models.loading import export
 from millrace.models.policy import Policy
 from millrace.objectives import sdpo
 from millrace.objectives.advantages import advantages
 from millrace.objectives.loss import Totals, example_loss
-from millrace.vocabulary import Group, ModelSpec, Ticket, Trace
+from millrace.vocabulary import ModelSpec
 from tests import tiny
+from tests.learner.lessons import ADAM, RATE, TEMPERATURE, gradients_of, lessons_for, trainer_for
 from tests.support import algorithm_of
 
-TEMPERATURE, RATE, ADAM = 0.7, 0.02, AdamSettings(eps=1e-2, max_grad_norm=0.5)
 ALGORITHMS = [
     *PRESETS,
     {"name": "grpo", "kl": {"coef": 0.1}, "correction": {"kind": "seq_mask", "low": 0.9}},
@@ -34,46 +35,6 @@ ALGORITHMS = [
 
 def label(settings):
     return settings if isinstance(settings, str) else "-".join(map(str, settings.values()))
-
-
-def lessons_for(folder, algorithms, seed=0):
-    """Stale groups with holes, one of them flat, and one unscored sample."""
-    random, plain, lessons = np.random.default_rng(seed), tiny.plain_model(folder), []
-    for number in range(4):
-        algorithm, samples, contexts = algorithms[number % len(algorithms)], [], []
-        for index, trace in enumerate(tiny.random_traces(random, holes=True)):
-            logprobs = tiny.plain_logprobs(plain, trace, TEMPERATURE).detach().numpy()
-            stale, teacher = logprobs + random.normal(0, 0.3, (2, len(logprobs))).astype(np.float32)
-            reward = 0.5 if number == 2 else None if number == index == 1 else random.random()
-            finish = "length" if index == 2 else "stop"
-            teacher = teacher if algorithm.distils else None
-            samples.append(
-                tiny.sample_of(trace, reward, stale, finish=finish, teacher_logprobs=teacher)
-            )
-            hint = tiny.random_ids(random, 1, 9)
-            shown = Trace(np.r_[hint, trace.tokens], np.r_[np.zeros(len(hint), bool), trace.chosen])
-            contexts.append((shown,) if algorithm.teaches_itself and index else None)
-        lessons.append(Lesson(Group(Ticket(number), "", tuple(samples)), algorithm, (), contexts))
-    return lessons
-
-
-def trainer_for(folder, algorithms, **options):
-    options = {"temperature": TEMPERATURE, "adam": ADAM} | options
-    return Trainer(TrainerSettings(tiny.exact_spec(folder), algorithms, **options), tiny.CPU)
-
-
-def gradients_of(trainer, lessons):
-    """Trains, and returns the gradient of each optimizer step with the step's metrics."""
-    found, step = [], trainer.optimizer.step
-
-    def note(rate):
-        found.append(torch.cat([each.flatten() for each in trainer.optimizer.gradients.values()]))
-        return step(rate)
-
-    trainer.optimizer.step = note
-    means = trainer.train(lessons, RATE).means()
-    trainer.optimizer.step = step
-    return torch.stack(found), means
 
 
 class PlainTrainer:
@@ -231,10 +192,9 @@ def test_no_pass_is_made_that_the_loss_does_not_need(
 
 
 def test_the_reference_is_loaded_only_for_a_kl_term(models):
-    with pytest.raises(ValueError, match="no algorithm"):
-        _ = trainer_for(
-            models(), [algorithm_of({"name": "reinforce_pp", "kl_coef": 0})]
-        ).companions.reference
+    for coefficient, loaded in ((0, 1), (0.01, 2)):
+        algorithms = [algorithm_of({"name": "reinforce_pp", "kl_coef": coefficient})]
+        assert len(trainer_for(models(), algorithms).companions.models) == loaded
 
 
 def test_a_gradient_that_is_not_finite_changes_nothing_and_is_counted(models):
@@ -281,7 +241,7 @@ def test_the_export_is_the_published_version_and_loads_as_it_stands(models, tmp_
         lessons_for(models(), algorithms),
     )
     trainer.train(lessons, RATE)
-    trainer.export(tmp_path)
+    export(spec, trainer.gather(), tmp_path, None)
     config = (tmp_path / "config.json").read_text()
     assert json.loads(config)["dtype"] == "bfloat16"
     assert "millrace" not in config
@@ -331,3 +291,40 @@ def test_a_users_faulty_function_is_named(models, tmp_path, settings, message):
         trainer_for(models(), algorithms, files={"own.py": file}).train(
             lessons_for(models(), algorithms), RATE
         )
+
+
+def test_a_frozen_router_stays_as_it_was(models):
+    algorithms = [algorithm_of("grpo")]
+    trainer = trainer_for(models("qwen3_moe"), algorithms, freeze_router=True)
+    before = trainer.gather()
+    trainer.train(lessons_for(models(), algorithms), RATE)
+    unchanged = [name for name, after in trainer.gather().items() if after.equal(before[name])]
+    assert unchanged == [f"model.layers.{layer}.mlp.gate.weight" for layer in (0, 1)]
+
+
+def test_running_out_of_memory_halves_the_packs_and_changes_nothing_else(models, monkeypatch):
+    algorithms, sizes, states = [algorithm_of("sdpo")], [], Policy.states
+    lessons = lessons_for(models(), algorithms)
+    expected, expected_means = gradients_of(trainer_for(models(), algorithms), lessons)
+
+    def limited(self, samples):
+        found = states(self, samples)
+        if torch.is_grad_enabled():
+            sizes.append(len(found.hidden))
+            # Not at once, so that a pack's gradient has to be thrown away.
+            if len(sizes) == 2:
+                raise torch.OutOfMemoryError("out of memory")
+        return found
+
+    monkeypatch.setattr(Policy, "states", limited)
+    gradients, means = gradients_of(trainer_for(models(), algorithms, pack_tokens=70), lessons)
+    torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=0)
+    assert means["sampler_gap"] == pytest.approx(expected_means["sampler_gap"], abs=1e-5)
+    assert max(sizes[2:]) <= 35 < sizes[0]
+
+
+def test_running_out_of_memory_on_single_samples_says_what_to_change(models, monkeypatch):
+    monkeypatch.setattr(Policy, "states", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    algorithms = [algorithm_of("grpo")]
+    with pytest.raises(Failure, match=r"out of memory on single samples. Set model.lora"):
+        trainer_for(models(), algorithms).train(lessons_for(models(), algorithms), RATE)

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -19,12 +21,12 @@ def test_packed_values_and_gradients_equal_each_sample_alone(
     models, kind, budget, chunk, temperature
 ):
     policy, plain = Policy(tiny.exact_spec(models(kind)), tiny.CPU), tiny.plain_model(models(kind))
-    assert policy.packs == (kind != "mamba")
+    assert policy.packs == (kind not in tiny.UNPACKED)
     policy.chunk = chunk
     policy.model.requires_grad_()
     batch = samples(0, prompt=(1, 150), holes=True)
-    for pack in policy.cut(batch, budget):
-        states = policy.states([batch[index] for index in pack])
+    policy.activation_bytes = 0 if budget else math.inf
+    for pack, states in policy.passes(batch, budget):
         found = policy.logprobs(states, temperature)
         expected = torch.cat([tiny.plain_logprobs(plain, batch[i][0], temperature) for i in pack])
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

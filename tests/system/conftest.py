@@ -24,6 +24,9 @@ def patchy(completion, row):
 def broken(completion, row):
     return row["missing"]
 
+def empty(tokens, algorithm):
+    return None
+
 def ranks(group, algorithm):
     return group.centred.sign()
 """
@@ -94,6 +97,7 @@ def server(tmp_path_factory):
     command = [MILLRACE, "up", "--port", "0", "--storage", storage]
     command += ["--rollout-replicas", "2", "--teacher-replicas", "2"]
     env = os.environ | {"OMP_NUM_THREADS": "1", "MILLRACE_TOKEN": "test-token"}
+    env["HF_MODULES_CACHE"] = str(storage / "modules")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
         try:
             url = next(

@@ -1,5 +1,6 @@
 """Whole jobs through the real services, Redis and gRPC."""
 
+import json
 import statistics
 import time
 from collections import Counter
@@ -9,9 +10,9 @@ import psutil
 import pytest
 
 from millrace.job.algorithms import PRESETS
-from millrace_client import load_job
+from millrace_client import Refused, load_job
 from tests.support import until
-from tests.tiny import make_model
+from tests.tiny import ARCHITECTURES, make_model, plain_model
 
 EVERY_ALGORITHM = {
     *("step", "seconds", "reward", "loss", "grad_norm", "learning_rate", "entropy", "tokens"),
@@ -72,7 +73,7 @@ def test_sdpo_trains_asynchronously_in_each_form(server, job_file, settings):
 
 
 def test_distillation_with_no_reward_halves_the_kl(server, job_file, models):
-    teachers = {"only": models("qwen3", seed=1, initializer_range=0.05)}
+    teachers = {"only": models("qwen2", seed=1, initializer_range=0.05)}
     train = {"steps": 30, "groups_per_step": 8, "learning_rate": 0.01}
     run = server.train(job_file(algorithm="mopd", reward=None, teachers=teachers, train=train))
     gaps = [line["teacher_kl"] for line in run.metrics]
@@ -212,3 +213,36 @@ def test_a_slow_teacher_does_not_change_the_mix_of_agents(server, job_file, mode
     assert max(line["seconds"] for line in run.metrics) > 1
     trained = Counter((g["step"], g["teacher"]) for g in run.groups if g["fate"] == "trained")
     assert trained == {(step, teacher): 2 for step in range(1, 31) for teacher in "ab"}
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_each_architecture_is_sampled_as_it_is_trained_and_exports(server, job_file, models, kind):
+    folder = models(kind, template=None) if kind == "gpt2" else models(kind)
+    train = {"steps": 3, "max_staleness": 0, "learning_rate": 0.02}
+    run = server.train(job_file(model={"path": folder}, train=train))
+    assert max(line["sampler_gap"] for line in run.metrics) < 1e-4
+    before, after = (
+        plain_model(each).get_input_embeddings().weight for each in (folder, run.folder / "model")
+    )
+    assert not after.equal(before)
+
+
+def test_a_models_own_code_runs_only_when_the_job_asks(server, job_file, tmp_path):
+    folder, mark = make_model(tmp_path / "custom"), tmp_path / "ran"
+    (folder / "custom.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        f"open({str(mark)!r}, 'w').close()\n"
+        "class Config(LlamaConfig):\n    model_type = 'custom'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "custom"}
+    config["auto_map"] = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(Refused, match="set trust_remote_code"):
+        server.client.submit(load_job(job_file(model={"path": folder})))
+    assert not mark.exists()
+    run = server.train(
+        job_file(model={"path": folder, "trust_remote_code": True}, train={"steps": 1})
+    )
+    assert mark.exists()
+    assert (run.folder / "model/custom.py").is_file()

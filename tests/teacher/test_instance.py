@@ -10,6 +10,7 @@ from millrace.bus.streams import MAX_TRIES, READY, Consumer, Streams, score_stre
 from millrace.bus.turns import Turns
 from millrace.engines.torch.engine import TorchEngine
 from millrace.teacher.instance import Instance
+from millrace.vocabulary import EngineSpec
 from tests import tiny
 from tests.support import until
 
@@ -39,7 +40,7 @@ def test_a_failed_scoring_is_retried_on_the_same_samples_and_never_becomes_zeros
         bus.redis.xadd(
             streams.key(name), {"number": group.ticket.number, "body": encode_group(group)}
         )
-    engine = Flaky(tiny.exact_spec(models()), tiny.CPU)
+    engine = Flaky(EngineSpec(tiny.exact_spec(models())), tiny.CPU)
     engine.marked, engine.failures = sent[1].samples[0].traces[0].tokens, failures
     instance = Instance(
         Consumer(streams, name, "teacher", decode_group), engine, nullcontext, 0.7, 30
@@ -70,7 +71,7 @@ def test_two_teachers_in_one_worker_score_at_the_same_time(bus, models):
         bus.redis.xadd(streams.key(name), {"number": 0, "body": encode_group(tiny.group_of(0))})
         groups, engine = (
             Consumer(streams, name, "teacher", decode_group),
-            Meeting(tiny.exact_spec(models()), tiny.CPU),
+            Meeting(EngineSpec(tiny.exact_spec(models())), tiny.CPU),
         )
         instances.append(Instance(groups, engine, turns.take, 1.0, None))
     with ThreadPoolExecutor() as threads:

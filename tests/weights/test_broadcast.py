@@ -34,7 +34,7 @@ def subscriber(publisher, offer=lambda borrow: None):
 def assert_holds(follower, number, tensors):
     until(lambda: follower.version == number)
     with follower.borrow() as version:
-        torch.testing.assert_close(version.tensors, tensors, atol=0, rtol=0, equal_nan=True)
+        torch.testing.assert_close(version.copy.tensors, tensors, atol=0, rtol=0, equal_nan=True)
 
 
 @contextmanager
@@ -77,13 +77,13 @@ def test_a_corrupt_copy_is_never_lent_and_is_replaced(publisher):
 
     def offer(borrow):
         with borrow() as version:
-            lent.append((version.number, version.tensors["norm"][0].item()))
+            lent.append((version.number, version.copy.tensors["norm"][0].item()))
 
     publisher.publish(0, first)
     with subscriber(publisher, offer) as follower:
         until(lambda: lent)
         with follower.borrow() as version:
-            version.tensors["norm"][0] = 99
+            version.copy.tensors["norm"][0] = 99
         publisher.publish(1, second)
         until(lambda: len(lent) == 2)
         assert_holds(follower, 1, second)
@@ -94,7 +94,7 @@ def test_a_reader_that_stops_holds_up_no_one_and_still_gets_a_whole_version(publ
     first, *later = versions(4, torch.float32, share=1)
     publisher.publish(0, first)
     with raw_stream(publisher) as stalled, subscriber(publisher) as follower:
-        copy = pieces.allocate(next(stalled).header.tensors)
+        copy = pieces.allocate(next(stalled).header.tensors).tensors
         for number, tensors in enumerate(later, 1):
             publisher.publish(number, tensors)
         assert_holds(follower, 3, later[-1])

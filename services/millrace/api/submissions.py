@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from millrace.errors import Refusal
-from millrace.job.checks import check_job
+from millrace.job.checks import Findings, check_job
 from millrace.job.folder import Attempt, JobFolder, Manifest, Status
 from millrace.job.schema import Job, parse_job
 from millrace.job.storage import Storage
@@ -44,7 +44,7 @@ class Submissions:
             folder.path.mkdir(exist_ok=True)
             if any(folder.path.iterdir()):
                 raise Conflict(f"job {folder.path.name} exists already")
-            _store(folder, job, files, Status(steps=findings.steps, notes=findings.notes))
+            _store(folder, job, files, findings, step=0)
         return folder
 
     def resume(self, folder: JobFolder, changed: Submission | None) -> None:
@@ -70,9 +70,7 @@ class Submissions:
                 _refuse_changes(_fixed(before, stored), _fixed(job, digests))
             if job.train.steps and job.train.steps < step:
                 raise Refusal(f"train.steps: the job has a checkpoint at step {step} already")
-            _store(
-                folder, job, files, Status(step=step, steps=findings.steps, notes=findings.notes)
-            )
+            _store(folder, job, files, findings, step)
 
     def _locate(self, job: Job, digests: Mapping[str, str], folder: JobFolder) -> dict[str, Path]:
         files = {}
@@ -84,7 +82,9 @@ class Submissions:
         return files
 
 
-def _store(folder: JobFolder, job: Job, files: Mapping[str, Path], status: Status) -> None:
+def _store(
+    folder: JobFolder, job: Job, files: Mapping[str, Path], findings: Findings, step: int
+) -> None:
     """Inputs are copied in, so that the folder alone is enough to resume."""
     folder.cancellation.touch()  # keeps the learner away until all is written
     attempt = Attempt(folder)
@@ -95,10 +95,11 @@ def _store(folder: JobFolder, job: Job, files: Mapping[str, Path], status: Statu
     attempt.set_job(job)
     manifest = Manifest(
         name=job.name,
+        sizes=findings.sizes,
         submitted=time.time(),
         files={name: path.name for name, path in files.items()},
     )
-    attempt.set_status(status)
+    attempt.set_status(Status(step=step, steps=findings.steps, notes=findings.notes))
     attempt.write("folder.json", manifest.model_dump_json())
     folder.cancellation.unlink()
 
@@ -107,7 +108,7 @@ def _fixed(job: Job, digests: Mapping[str, str]) -> dict[str, Any]:
     """What a checkpoint depends on. Every other setting takes effect on resume."""
     return {
         "seed": job.seed,
-        "model": job.model.model_dump(exclude={"compute_dtype"}),
+        "model": job.model.model_dump(exclude={"compute_dtype", "trust_remote_code"}),
         "data": [(source.path, source.agent, digests[source.path]) for source in job.data],
         "train": {"shuffle": job.train.shuffle},
         "algorithm": job.algorithm,

@@ -20,6 +20,20 @@ return 1
 """
 
 
+class Device(BaseModel):
+    id: str
+    memory: int
+    budgeted: bool = False  # whether the learner divides its memory; by default, only a GPU's
+
+
+class Budget(BaseModel):
+    """What a worker may use of each of its devices, in bytes. None is no limit."""
+
+    need: int = 0
+    memory: int | None = None
+    sleeps: bool = False  # whether it must free that memory at the end of each turn
+
+
 class Record(BaseModel):
     """The attempt that workers should serve. Only the holder of the lease writes it."""
 
@@ -29,19 +43,26 @@ class Record(BaseModel):
     files: dict[str, str]
     weights: str  # the learner's gRPC address
     placement: dict[str, list[str]] = {}  # the workers that host each teacher instance
+    sizes: dict[str, Any] = {}
+    budgets: dict[str, Budget] = {}  # a worker loads nothing until it has one
     rollout_replicas: int = 1
 
 
 class Heartbeat(BaseModel):
     id: str
     role: Role
-    device: str
+    devices: list[Device]
+    pool: str | None = None
     monitor: str = ""
     attempt: str | None = None
     state: Literal["idle", "loading", "ready", "refused"] = "idle"
     models: list[str] = []
     error: str | None = None
     seen: float = 0.0  # on Redis's clock
+
+    def can_split(self, ways: int) -> bool:
+        """Whether it can serve a model in tensor parallel. A CPU splits any number of ways."""
+        return len(self.devices) >= ways or not self.devices[0].id.startswith("cuda")
 
 
 class Board:

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from millrace.errors import Refusal, describe
+from millrace.sizing import Shape
+from millrace.vocabulary import ModelSpec
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
@@ -21,6 +24,7 @@ class Vocabulary:
     tokenizer: Any
     stop_ids: frozenset[int]
     context: int
+    shape: Shape
 
     @cached_property
     def markers(self) -> re.Pattern[str]:
@@ -43,12 +47,21 @@ def pin_revision(path: str, revision: str | None) -> str | None:
     return None if Path(path).is_absolute() else _small_files(path, revision).name
 
 
-def load_vocabulary(path: str, revision: str | None) -> Vocabulary:
-    folder = _small_files(path, revision)
+def load_vocabulary(spec: ModelSpec) -> Vocabulary:
+    """Runs none of a model's own code, even if the job trusts it."""
+    path, folder = spec.path, _small_files(spec.path, spec.revision)
     generation = folder / "generation_config.json"
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        stored = json.loads((folder / "config.json").read_bytes())
+        config: Any
+        if "auto_map" not in stored or stored.get("model_type") in CONFIG_MAPPING:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        elif spec.trust_remote_code:
+            config = SimpleNamespace(**stored)
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
+        else:
+            raise Refusal("it comes with code of its own; set trust_remote_code to let that run")
         listed = json.loads(generation.read_bytes()) if generation.exists() else {}
     except Exception as error:
         raise Refusal(f"model {path} does not load: {describe(error)}") from error
@@ -61,7 +74,9 @@ def load_vocabulary(path: str, revision: str | None) -> Vocabulary:
     ]
     ids = {each for entry in stops for each in (entry if isinstance(entry, list) else [entry])}
     context = getattr(config, "max_position_embeddings", None) or 2**31
-    return Vocabulary(tokenizer, frozenset(each for each in ids if each is not None), context)
+    return Vocabulary(
+        tokenizer, frozenset(each for each in ids if each is not None), context, Shape.of(config)
+    )
 
 
 def _small_files(path: str, revision: str | None) -> Path:

@@ -6,8 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor
-
+from millrace.engines.host_copy import HostCopy
 from millrace.vocabulary import Finish, Floats, Ids, Trace
 
 Turn = Callable[[], AbstractContextManager[object]]
@@ -15,10 +14,10 @@ Turn = Callable[[], AbstractContextManager[object]]
 
 @dataclass(frozen=True)
 class Version:
-    """The policy's weights after `number` steps, by parameter name."""
+    """The policy's weights after `number` steps."""
 
     number: int
-    tensors: Mapping[str, Tensor]
+    copy: HostCopy
 
 
 Borrow = Callable[[], AbstractContextManager[Version | None]]
@@ -32,8 +31,12 @@ class Request:
     seeds: Sequence[int]
     max_tokens: int
     temperature: float
-    stops: Callable[[list[int]], bool]  # whether a completion has just ended
+    stop_ids: frozenset[int]
+    stops: Callable[[list[int]], bool] | None = None  # any other way in which a completion ends
     oldest_version: int = 0
+
+    def ends(self, tokens: list[int]) -> bool:
+        return tokens[-1] in self.stop_ids or bool(self.stops and self.stops(tokens))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +50,7 @@ class Completion:
 
 
 class Engine(Protocol):
-    def serving(self, turn: Turn, cache_bytes: int) -> AbstractContextManager[object]:
+    def serving(self, turn: Turn) -> AbstractContextManager[object]:
         """Generates, inside `turn`, until the block ends. Requests and version end with it."""
 
     def apply(self, borrow: Borrow) -> None:
@@ -60,3 +63,18 @@ class Engine(Protocol):
         self, samples: Sequence[Sequence[Trace]], temperature: float, budget: int | None
     ) -> list[Floats]:
         """The log-probs [T] of each sample's chosen tokens."""
+
+    def sleep(self) -> None:
+        """Frees the device's memory. Only between turns, and harmless when asleep."""
+
+    def wake(self) -> None:
+        """Undoes `sleep`, and is harmless when awake."""
+
+    def close(self) -> None:
+        """Unloads the model."""
+
+
+def require_same_tensors(version: Version, shapes: Mapping[str, Sequence[int]]) -> None:
+    theirs = {(slot.name, tuple(slot.shape)) for slot in version.copy.layout}
+    if odd := sorted({name for name, _ in theirs ^ {(n, tuple(s)) for n, s in shapes.items()}}):
+        raise ValueError(f"version {version.number} does not fit the model at {odd[:5]}")

@@ -1,48 +1,72 @@
 """The engines that a worker has loaded, kept from one job to the next."""
 
 import gc
+import logging
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from millrace.engines.protocol import Engine
 from millrace.engines.torch.engine import TorchEngine
 from millrace.errors import Refusal, describe
-from millrace.vocabulary import ModelSpec
+from millrace.vocabulary import EngineSpec
+
+log = logging.getLogger(__name__)
 
 
 class Shelf:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, vllm_options: Mapping[str, Any] | None = None) -> None:
+        self._device, self._vllm_options = device, vllm_options or {}
         self._loaded: list[tuple[object, Engine]] = []
 
-    def hold(self, specs: Mapping[str, ModelSpec]) -> dict[str, Engine]:
+    def hold(self, specs: Mapping[str, EngineSpec]) -> dict[str, Engine]:
         """One engine for each name. Every other is unloaded before a missing one is loaded."""
         stamps = {name: _stamp(spec) for name, spec in specs.items()}
         held = {name: self._take(stamp) for name, stamp in stamps.items()}
         if self._loaded:
-            self._loaded = []
+            while self._loaded:
+                self._loaded.pop()[1].close()
             gc.collect()
             torch.cuda.empty_cache()
-        engines = {name: engine or self._load(specs[name]) for name, engine in held.items()}
-        self._loaded = [(stamps[name], engine) for name, engine in engines.items()]
+        engines = {name: engine for name, engine in held.items() if engine}
+        try:
+            for name in (name for name in specs if name not in engines):
+                engines[name] = self._load(specs[name])
+        finally:
+            self._loaded = [(stamps[name], engine) for name, engine in engines.items()]
         return engines
 
     def _take(self, stamp: object) -> Engine | None:
         stamps = [each for each, _ in self._loaded]
         return self._loaded.pop(stamps.index(stamp))[1] if stamp in stamps else None
 
-    def _load(self, spec: ModelSpec) -> Engine:
+    def _load(self, spec: EngineSpec) -> Engine:
         try:
-            return TorchEngine(spec, self._device)
+            if not self._uses_vllm(spec):
+                return TorchEngine(spec, self._device)
+            from millrace.engines.vllm.engine import VllmEngine
+
+            return VllmEngine(spec, self._device, self._vllm_options)
         except Refusal:
             raise
         except Exception as error:
-            raise Refusal(f"model {spec.path} does not run: {describe(error)}") from error
+            log.exception("%s does not load", spec.model.path)
+            raise Refusal(f"model {spec.model.path} does not run: {describe(error)}") from error
+
+    def _uses_vllm(self, spec: EngineSpec) -> bool:
+        if spec.kind == "torch" or (spec.kind == "auto" and self._device.type != "cuda"):
+            return False
+        if find_spec("vllm") is None:
+            raise Refusal(
+                "engine: this worker has no vLLM; install millrace[vllm], or set engine: torch"
+            )
+        return True
 
 
-def _stamp(spec: ModelSpec) -> object:
+def _stamp(spec: EngineSpec) -> object:
     """Changes when a model's folder is rewritten. A hub model is pinned by its revision."""
-    files = sorted(Path(spec.path).glob("*")) if spec.revision is None else []
+    files = sorted(Path(spec.model.path).glob("*")) if spec.model.revision is None else []
     return spec, tuple((file.name, file.stat().st_mtime_ns) for file in files if file.exists())

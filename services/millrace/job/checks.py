@@ -11,6 +11,7 @@ from millrace.data.prompts import Renderer
 from millrace.data.rows import Row, read_rows
 from millrace.data.tokenizer import Vocabulary, load_vocabulary, pin_revision
 from millrace.errors import Refusal
+from millrace.job.memory import Sizes
 from millrace.job.schema import Job
 from millrace.job.sections import Source
 
@@ -21,7 +22,7 @@ class Findings:
     eval_rows: int
     agents: dict[str, int]
     steps: int
-    longest_prompt: int
+    sizes: Sizes
     prompts: list[str]  # the first few, rendered
     notes: list[str]
 
@@ -34,23 +35,40 @@ def check_job(job: Job, files: Mapping[str, Path]) -> Findings:
         model.revision = pin_revision(model.path, model.revision)
     renderer = renderer_for(job)
     agents, longest = _scan(job, job.data, files, renderer, training=True)
-    held_out, _ = _scan(job, job.eval.data if job.eval else [], files, renderer, training=False)
+    held_out, longest_held_out = _scan(
+        job, job.eval.data if job.eval else [], files, renderer, training=False
+    )
     for name in job.agents.keys() - agents.keys() - held_out.keys():
         raise Refusal(f"agents.{name}: has no effect, since no row has that agent")
-    first = job.data[0]
+    student, first = renderer.vocabulary, job.data[0]
+    if job.model.freeze_router and student.shape.experts == 1:
+        raise Refusal("model.freeze_router: has no effect, since the model has no experts")
+    teachers = {alias: load_vocabulary(job.spec(alias)) for alias in job.teachers}
+    lengths = _teacher_lengths(job, student, teachers, longest)
+    evaluated = (job.eval and job.eval.max_tokens) or job.sampling.max_tokens
+    ends = [max(longest.values()) + job.sampling.max_tokens]
+    ends += [prompt + evaluated for prompt in longest_held_out.values()]
+    sizes = Sizes(
+        longest_prompt=max(longest.values()),
+        longest_sample=min(student.context, max(ends)),
+        context=student.context,
+        student=student.shape,
+        teachers={name: teachers[name].shape for name in job.teachers if name in lengths},
+        teacher_lengths=lengths,
+    )
     return Findings(
         rows=agents.total(),
         eval_rows=held_out.total(),
         agents=dict(agents),
         steps=planned_steps(job, agents.total()),
-        longest_prompt=max(longest.values()),
+        sizes=sizes,
         prompts=[renderer.text(row) for row in islice(read_rows(first.path, files[first.path]), 3)],
-        notes=_check_teachers(job, renderer.vocabulary, longest) + _notes(job),
+        notes=_compare_teachers(student, teachers) + _notes(job),
     )
 
 
 def renderer_for(job: Job) -> Renderer:
-    vocabulary = load_vocabulary(job.model.path, job.model.revision)
+    vocabulary = load_vocabulary(job.spec())
     return Renderer(vocabulary, job.prompt.system, job.prompt.template_args)
 
 
@@ -94,24 +112,36 @@ def _check_agent(job: Job, row: Row, training: bool) -> None:
         raise Refusal(f"{row.place}: {error}") from None
 
 
-def _check_teachers(job: Job, student: Vocabulary, longest: dict[str, int]) -> list[str]:
+def _teacher_lengths(
+    job: Job, student: Vocabulary, teachers: Mapping[str, Vocabulary], longest: Mapping[str, int]
+) -> dict[str, int]:
+    """The longest sample for each teacher instance that some row needs."""
+    lengths: dict[str, int] = {}
+    for agent, prompt in longest.items():
+        if alias := job.teacher_for(agent):
+            name = job.router.instance(alias)
+            needed = min(prompt + job.sampling.max_tokens, student.context)
+            limit = min(teachers[name].context, job.teachers[name].max_length or needed)
+            if needed > limit:
+                raise Refusal(
+                    f"teachers.{name}: reads at most {limit} tokens, but a sample of agent "
+                    f"{agent!r} can have {needed}; lower sampling.max_tokens or shorten the prompts"
+                )
+            lengths[name] = max(lengths.get(name, 0), needed)
+    return lengths
+
+
+def _compare_teachers(student: Vocabulary, teachers: Mapping[str, Vocabulary]) -> list[str]:
     notes = []
-    for alias, source in job.teachers.items():
-        place, teacher = f"teachers.{alias}", load_vocabulary(source.path, source.revision)
+    for alias, teacher in teachers.items():
+        place = f"teachers.{alias}"
         theirs = teacher.tokenizer.get_vocab()
         for token, index in sorted(student.tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
             if theirs.get(token) != index:
                 found = f"is {theirs[token]} for" if token in theirs else "is unknown to"
                 raise Refusal(
                     f"{place}: must share the student's tokenizer, but the student's token "
-                    f"{index}, {token!r}, {found} {source.path}"
-                )
-        for agent in (agent for agent in longest if job.teacher_for(agent) == alias):
-            needed = min(longest[agent] + job.sampling.max_tokens, student.context)
-            if needed > teacher.context:
-                raise Refusal(
-                    f"{place}: reads at most {teacher.context} tokens, but a sample of agent "
-                    f"{agent!r} can have {needed}; lower sampling.max_tokens or shorten the prompts"
+                    f"{index}, {token!r}, {found} the teacher"
                 )
         if teacher.stop_ids != student.stop_ids:
             notes.append(

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from ruamel.yaml import YAML
 
 from millrace.errors import Refusal
+from millrace.job.memory import Sizes
 from millrace.job.schema import Job, parse_job
 
 FORMAT = 1
@@ -26,6 +27,7 @@ class Manifest(BaseModel):
     name: str
     submitted: float
     files: dict[str, str]  # the SHA-256 of each file that the job names
+    sizes: Sizes
 
 
 class Status(BaseModel):
@@ -36,10 +38,19 @@ class Status(BaseModel):
     steps: int = 0
     error: str | None = None
     notes: list[str] = []
+    pack_tokens: int | None = None  # lowered from the job's, after running out of memory
 
     @property
     def ended(self) -> bool:
         return self.state not in ("queued", "running")
+
+
+class Fault(BaseModel):
+    """Why one of several ranks ended an attempt."""
+
+    error: str
+    refused: bool
+    pack_tokens: int | None  # set if the job can go on with smaller packs
 
 
 class Superseded(Exception):
@@ -82,6 +93,11 @@ class JobFolder:
     def cancellation(self) -> Path:
         return self.path / "cancelled"
 
+    def fault(self) -> Fault | None:
+        """That of the latest attempt."""
+        paths = self.path.glob("attempts/*/fault.json")
+        return next((Fault.model_validate_json(path.read_bytes()) for path in paths), None)
+
     def checkpoints(self) -> dict[int, Path]:
         """By step, oldest first. Only whole ones ever have these names."""
         found = [path for path in self.path.glob("checkpoints/step-*") if path.name[5:].isdigit()]
@@ -115,6 +131,10 @@ class Attempt:
     @property
     def current(self) -> bool:
         return self._path.is_dir()
+
+    @property
+    def fault(self) -> Path:
+        return self._path / "fault.json"
 
     @contextmanager
     def stage(self, name: str) -> Iterator[Path]:

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from millrace.errors import Refusal
 from millrace.job import algorithms, sections
 from millrace.job.routing import Router
 from millrace.objectives.settings import Algorithm
-from millrace.vocabulary import ModelSpec
+from millrace.vocabulary import Lora, ModelSpec
 
 
 class Job(sections.Section):
@@ -26,7 +26,7 @@ class Job(sections.Section):
     reward: sections.Reward | None = None
     agents: dict[sections.Name, sections.Agent] = {}
     algorithm: sections.AlgorithmSettings = {}
-    teachers: dict[sections.Name, sections.Pretrained] = {}
+    teachers: dict[sections.Name, sections.Teacher] = {}
     default_teacher: str | None = None
     strict: bool = False
     share_teachers: bool = True
@@ -79,11 +79,19 @@ class Job(sections.Section):
         return self.router.alias(agent) if self.algorithm_for(agent).distils else None
 
     def spec(self, teacher: str | None = None) -> ModelSpec:
-        """The student, or a teacher in the student's precision."""
-        source = self.model if teacher is None else self.teachers[teacher]
-        return ModelSpec(
-            source.path, source.revision, self.model.weights_dtype, self.model.compute_dtype
-        )
+        """The student, or a teacher: in the student's precision unless it has its own."""
+        model = self.model
+        source = model if teacher is None else self.teachers[teacher]
+        spec = ModelSpec(source.path, source.revision, model.weights_dtype, model.compute_dtype)
+        spec = replace(spec, trust_remote_code=source.trust_remote_code)
+        if isinstance(source, sections.Teacher):
+            return (
+                replace(spec, weights_dtype=source.dtype, compute_dtype="auto")
+                if source.dtype
+                else spec
+            )
+        lora = Lora(**model.lora.model_dump(), seed=self.seed) if model.lora else None
+        return replace(spec, lora=lora)
 
     @property
     def rewards(self) -> list[str]:

@@ -20,6 +20,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from millrace import rewards
+from millrace.vocabulary import EngineKind
 
 
 def _reward(reference: str) -> str:
@@ -66,9 +67,34 @@ class Pretrained(Section):
     shorthand = "path"
     path: Annotated[str, Field(min_length=1)]
     revision: str | None = None
+    trust_remote_code: bool = False
+
+
+class Served(Section):
+    engine: EngineKind = "auto"
+    tensor_parallel: PositiveInt = 1
+
+    @model_validator(mode="after")
+    def _can_split(self) -> Self:
+        self.refuse_unless(self.engine != "torch", "tensor_parallel", "the vllm engine")
+        return self
+
+
+class Teacher(Pretrained, Served):
+    dtype: Literal["bfloat16", "float32"] | None = None
+    max_length: PositiveInt | None = None
+    pool: Name | None = None
+
+
+class Lora(Section):
+    rank: Annotated[int, Field(ge=1, le=512)] = 16
+    alpha: PositiveInt = 32
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
 
 
 class Model(Pretrained):
+    lora: Lora | None = None
+    freeze_router: bool = False
     weights_dtype: Literal["bfloat16", "float32"] = "bfloat16"
     compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
 
@@ -76,6 +102,8 @@ class Model(Pretrained):
     def _consistent(self) -> Self:
         if (self.weights_dtype, self.compute_dtype) == ("float32", "bfloat16"):
             raise ValueError("compute_dtype: bfloat16 cannot hold weights_dtype float32")
+        if self.lora and self.freeze_router:
+            raise ValueError("freeze_router: has no effect under lora, which leaves routers alone")
         return self
 
 
@@ -132,6 +160,8 @@ class Train(Section):
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat | None = 1.0
     pack_tokens: PositiveInt | None = None
+    activation_checkpointing: Literal["auto", "always", "never"] = "auto"
+    compile: bool = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -165,8 +195,8 @@ class Checkpoint(Section):
     keep: PositiveInt = 2
 
 
-class Rollout(Section):
+class Rollout(Served):
     max_samples: PositiveInt = 256
-    cache_gb: PositiveFloat = 4.0
+    cache_gb: PositiveFloat | None = None
     reward_processes: Annotated[int, Field(ge=1, le=256)] = 4
     reward_timeout: PositiveFloat = 60.0

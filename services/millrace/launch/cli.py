@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from millrace.errors import Failure, Refusal
+from millrace.launch.layout import Wishes
 from millrace_client import commands, terminal
 from millrace_client.commands import JobPath, Overrides
 
@@ -17,8 +18,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Rollouts = Annotated[int, typer.Option(min=1, help="Rollout workers to start.")]
-Teachers = Annotated[int, typer.Option(min=1, help="Teacher workers to start.")]
+Rollouts = Annotated[int | None, typer.Option(min=1, help="Rollout workers to start.")]
+Teachers = Annotated[int | None, typer.Option(min=1, help="Teacher workers to start, a pool.")]
+LearnerRanks = Annotated[
+    int | None, typer.Option(min=1, help="Processes to shard the learner over.")
+]
+Gpus = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ROLE=0,1", help="One worker and its GPUs. Repeat it for each worker."),
+]
 
 
 def _reporting() -> AbstractContextManager[None]:
@@ -32,14 +40,17 @@ def run(
         Path | None, typer.Option(metavar="DIR", help="The job folder.", show_default="runs/NAME")
     ] = None,
     overrides: Overrides = None,
-    rollout_replicas: Rollouts = 1,
-    teacher_replicas: Teachers = 1,
+    rollout_replicas: Rollouts = None,
+    teacher_replicas: Teachers = None,
+    learner_ranks: LearnerRanks = None,
+    gpus: Gpus = None,
 ) -> None:
     """Trains a job on this machine. The same command again resumes it."""
     from millrace.launch.local import run_job
 
+    wishes = Wishes(rollout_replicas, teacher_replicas, learner_ranks, gpus or ())
     with _reporting():
-        raise typer.Exit(run_job(job, output, overrides or (), rollout_replicas, teacher_replicas))
+        raise typer.Exit(run_job(job, output, overrides or (), wishes))
 
 
 @app.command()
@@ -47,12 +58,13 @@ def check(
     job: JobPath,
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    learner_ranks: LearnerRanks = None,
 ) -> None:
     """Validates a job, its data and its rewards without loading weights."""
     from millrace.launch.check import check_file
 
     with _reporting():
-        check_file(job, overrides or (), as_json)
+        check_file(job, overrides or (), as_json, learner_ranks or 1)
 
 
 @app.command()
@@ -63,14 +75,17 @@ def up(
     storage: Annotated[Path, typer.Option(metavar="DIR", help="Where jobs are kept.")] = Path(
         "millrace-storage"
     ),
-    rollout_replicas: Rollouts = 1,
-    teacher_replicas: Teachers = 1,
+    rollout_replicas: Rollouts = None,
+    teacher_replicas: Teachers = None,
+    learner_ranks: LearnerRanks = None,
+    gpus: Gpus = None,
 ) -> None:
     """Starts Redis and all services on this machine, and keeps them running."""
     from millrace.launch.local import keep_up
 
+    wishes = Wishes(rollout_replicas, teacher_replicas, learner_ranks, gpus or ())
     with _reporting():
-        keep_up(port, storage, rollout_replicas, teacher_replicas)
+        keep_up(port, storage, wishes)
 
 
 @app.command()

@@ -15,6 +15,7 @@ from millrace.errors import Refusal
 from millrace.job.folder import JobFolder
 from millrace.job.schema import parse_job
 from millrace.job.storage import Storage
+from millrace.launch.layout import Seat, Wishes, arrange, find_gpus
 from millrace.launch.process import read_settings
 from millrace.launch.stack import Stack
 from millrace_client import Client, JobFile, load_job
@@ -23,13 +24,14 @@ from millrace_client.terminal import EXIT_STATUS, say, watch
 _JOB_ID = "local"
 
 
-def run_job(
-    path: Path, output: Path | None, overrides: Sequence[str], rollouts: int, teachers: int
-) -> int:
+def run_job(path: Path, output: Path | None, overrides: Sequence[str], wishes: Wishes) -> int:
     """Returns the exit status."""
     file = load_job(path, overrides)
     job = parse_job(file.settings)
     folder = JobFolder(output or Path("runs") / re.sub(r"^\.|[^\w.-]", "_", job.name))
+    instances = [job.teachers[name] for name in job.teachers if job.router.instance(name) == name]
+    teachers = [(teacher.pool, teacher.tensor_parallel) for teacher in instances]
+    seats = arrange(find_gpus(), wishes, teachers, job.rollout.tensor_parallel)
     _interrupt_once()
     with _exclusive(folder.path):
         if folder.holds_job:
@@ -39,7 +41,7 @@ def run_job(
                 f"{folder.path} holds something other than a job; choose another --output"
             )
         try:
-            state = _train(file, folder, rollouts, teachers if job.teachers else 0)
+            state = _train(file, folder, seats)
         except KeyboardInterrupt:
             step = max(folder.checkpoints(), default=0)
             say(f"\nStopped. The same command goes on from step {step}.", error=True)
@@ -53,14 +55,18 @@ def run_job(
     return EXIT_STATUS[state]
 
 
-def keep_up(port: int, storage: Path, rollouts: int, teachers: int) -> None:
+def keep_up(port: int, storage: Path, wishes: Wishes) -> None:
     settings = read_settings()
+    # A server does not know its jobs yet, so its teacher shares GPUs unless told otherwise.
+    seats = arrange(find_gpus(), wishes, [(None, 1)] if wishes.teacher_replicas else [])
+    if not (wishes.teacher_replicas or wishes.gpus):
+        seats.append(Seat("teacher", seats[1].gpus))
     _interrupt_once()
     with _exclusive(storage), suppress(KeyboardInterrupt):
         given = settings.token or settings.token_file
         token = settings.secret("token") if given else _stored_token(storage / "token")
         stack = Stack(storage, token, port)
-        with stack.running(rollouts, teachers):
+        with stack.running(seats):
             say(f"Millrace is up, with its jobs in {storage}. Ctrl-C stops it. To use it:")
             say(f"export MILLRACE_URL={stack.url}")
             if not given:
@@ -69,7 +75,7 @@ def keep_up(port: int, storage: Path, rollouts: int, teachers: int) -> None:
                 signal.pause()
 
 
-def _train(file: JobFile, folder: JobFolder, rollouts: int, teachers: int) -> str:
+def _train(file: JobFile, folder: JobFolder, seats: Sequence[Seat]) -> str:
     resuming, token = folder.holds_job, secrets.token_urlsafe(32)
     _withdraw(folder)
     with TemporaryDirectory(prefix="millrace-") as scratch:
@@ -78,7 +84,7 @@ def _train(file: JobFile, folder: JobFolder, rollouts: int, teachers: int) -> st
         storage.folder(_JOB_ID).path.symlink_to(folder.path.resolve())
         stack = Stack(storage.path, token)
         say(f"Starting the services for {folder.path}")
-        with stack.running(rollouts, teachers), Client(stack.url, token) as client:
+        with stack.running(seats), Client(stack.url, token) as client:
             if resuming:
                 client.resume(_JOB_ID, file)
             else:

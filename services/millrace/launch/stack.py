@@ -6,8 +6,9 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,6 +18,7 @@ from millrace.background import repeating
 from millrace.bus.connection import Bus
 from millrace.errors import Failure, Refusal
 from millrace.launch import redis_server
+from millrace.launch.layout import Seat
 from millrace.launch.process import read_settings
 from millrace.launch.supervisor import Child
 from millrace_client.terminal import say
@@ -32,21 +34,20 @@ class Stack:
         self._failure: Failure | None = None
 
     @contextmanager
-    def running(self, rollouts: int, teachers: int) -> Iterator[None]:
+    def running(self, seats: Sequence[Seat]) -> Iterator[None]:
         """Enters once the api is ready. A process that keeps dying interrupts the block."""
+        if any(seat.gpus for seat in seats):
+            say(f"The GPUs are divided as {' '.join(f'--gpus {seat}' for seat in seats)}")
         (self._storage / "services").mkdir(parents=True, exist_ok=True)
         try:
             with ExitStack() as stack:
                 private = Path(stack.enter_context(TemporaryDirectory(prefix="millrace-")))
                 stack.callback(self._stop)
                 env = self._environment(private)
-                roles = ["api", "learner", *["rollout"] * rollouts, *["teacher"] * teachers]
-                for index, role in enumerate(roles):
-                    self._start(
-                        f"{role}-{roles[:index].count(role)}",
-                        [sys.executable, "-P", "-m", "millrace", "serve", role],
-                        env | {"MILLRACE_PORT": str(self._port if role == "api" else 0)},
-                    )
+                self._serve("api", "api", lambda: [env | {"MILLRACE_PORT": str(self._port)}])
+                for index, seat in enumerate(seats):
+                    name = f"{seat.role}-{[each.role for each in seats[:index]].count(seat.role)}"
+                    self._serve(name, seat.role, partial(_environments, seat, env, private))
                 stack.enter_context(repeating(self._supervise, 0.2))
                 self._await_api()
                 yield
@@ -73,7 +74,9 @@ class Stack:
             config = private / "redis.conf"
             config.write_text(redis_server.configuration(port, values["redis_password"]))
             self._start(
-                "redis", [redis_server.find_server(), str(config), "--dir", str(private)], env
+                "redis",
+                [redis_server.find_server(), str(config), "--dir", str(private)],
+                lambda: [env],
             )
             env["MILLRACE_REDIS_URL"] = f"redis://127.0.0.1:{port}"
         for name, value in values.items():
@@ -81,8 +84,14 @@ class Stack:
             env[f"MILLRACE_{name.upper()}_FILE"] = str(private / name)
         return env
 
-    def _start(self, name: str, command: Sequence[str], env: dict[str, str]) -> None:
-        self._children.append(Child(name, command, env, self._storage / "services" / f"{name}.log"))
+    def _serve(self, name: str, role: str, envs: Callable[[], list[dict[str, str]]]) -> None:
+        self._start(name, [sys.executable, "-P", "-m", "millrace", "serve", role], envs)
+
+    def _start(
+        self, name: str, command: Sequence[str], envs: Callable[[], list[dict[str, str]]]
+    ) -> None:
+        log = self._storage / "services" / f"{name}.log"
+        self._children.append(Child(name, command, envs, log))
 
     def _supervise(self) -> None:
         try:
@@ -106,6 +115,31 @@ class Stack:
     def _stop(self) -> None:
         for child in reversed(self._children):
             child.stop()
+
+
+def _environments(seat: Seat, env: dict[str, str], private: Path) -> list[dict[str, str]]:
+    """One for each process of a worker, made afresh whenever it starts."""
+    env = env | {"MILLRACE_PORT": "0", "WORLD_SIZE": str(seat.ranks)}
+    if seat.pool:
+        env["MILLRACE_POOL"] = seat.pool
+    if seat.gpus:
+        # In that order, indices mean what they mean to nvidia-smi.
+        env = (
+            {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+            | env
+            | {"CUDA_VISIBLE_DEVICES": ",".join(seat.gpus)}
+        )
+    # Ranks, ours and vLLM's, would otherwise listen on the machine's outward address.
+    loopback = socket.if_nameindex()[0][1]
+    env = {
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "VLLM_HOST_IP": "127.0.0.1",
+    } | env
+    if seat.ranks > 1:
+        env.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // seat.ranks)))
+        env["MILLRACE_RENDEZVOUS"] = (private / secrets.token_hex(8)).as_uri()
+    return [env | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(seat.ranks)]
 
 
 def free_port(wanted: int = 0) -> int:

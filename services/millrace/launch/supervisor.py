@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,18 +14,23 @@ _MAX_DEATHS, _WITHIN_SECONDS = 4, 120
 
 
 class Child:
-    """A command in a process group of its own, with whatever it starts."""
+    """A command, run once for each environment, in one process group with whatever it starts."""
 
     def __init__(
-        self, name: str, command: Sequence[str], env: Mapping[str, str], log: Path
+        self,
+        name: str,
+        command: Sequence[str],
+        envs: Callable[[], Sequence[Mapping[str, str]]],
+        log: Path,
     ) -> None:
-        self.name, self._command, self._env, self._log = name, command, env, log
+        self.name, self._command, self._envs, self._log = name, command, envs, log
         self._deaths: list[float] = []
         self._start()
 
     def revive(self) -> int | None:
-        """Restarts the command if it has ended, and returns the status that it ended with."""
-        if (status := self._process.poll()) is None:
+        """If a process has ended, restarts them all and returns the status that it ended with."""
+        statuses = (process.poll() for process in self._processes)
+        if (status := next((each for each in statuses if each is not None), None)) is None:
             return None
         self.stop()
         now = time.monotonic()
@@ -43,23 +48,27 @@ class Child:
         """No service holds anything that a kill would lose."""
         if self._tether.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+                os.killpg(self._tether.pid, signal.SIGKILL)
+            for process in self._processes:
+                process.wait()
             self._tether.communicate()
 
     def _start(self) -> None:
-        with self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                self._command,
-                env=self._env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                process_group=0,
-            )
         # Its input closes when this process dies, however it dies; then it kills the group.
         self._tether = subprocess.Popen(
             ["/bin/sh", "-c", "trap '' HUP; read _; kill -s KILL 0"],
             stdin=subprocess.PIPE,
-            process_group=self._process.pid,
+            process_group=0,
         )
+        with self._log.open("ab") as log:
+            self._processes = [
+                subprocess.Popen(
+                    self._command,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    process_group=self._tether.pid,
+                )
+                for env in self._envs()
+            ]

@@ -1,6 +1,8 @@
 """The models that the learner holds beside the policy: the reference and SDPO's self-teachers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from millrace.learner.lessons import Item, exact
 from millrace.models.head import in_chunks
+from millrace.models.loading import scale_adapter
 from millrace.models.policy import Policy, States
 from millrace.objectives import sdpo
 from millrace.objectives.example import need
@@ -15,25 +18,40 @@ from millrace.objectives.settings import Algorithm
 
 
 class Companions:
-    """Loads only what the algorithms need. A frozen self-teacher is the reference."""
+    """Loads only what the algorithms need, sharded like the policy.
+
+    A frozen self-teacher is the reference. Under LoRA that is the policy with its adapter off.
+    """
 
     def __init__(
         self, policy: Policy, master: dict[str, Tensor], algorithms: Sequence[Algorithm]
     ) -> None:
         self._policy, self._master = policy, master
+        load = partial(Policy, policy.spec, policy.device, policy.ranks)
         taught = [algorithm for algorithm in algorithms if algorithm.teaches_itself]
-        self._frozen = None
-        if any(a.needs_reference for a in algorithms) or any(a.teacher == "frozen" for a in taught):
-            self._frozen = Policy(policy.spec, policy.device)
-        rates = {algorithm.ema_rate for algorithm in taught if algorithm.teacher == "ema"}
-        self._averaged = {rate: Policy(policy.spec, policy.device) for rate in rates}
+        frozen = any(a.needs_reference for a in algorithms) or any(
+            a.teacher == "frozen" for a in taught
+        )
+        self._frozen = load() if frozen and not policy.spec.lora else policy
+        rates = sorted({algorithm.ema_rate for algorithm in taught if algorithm.teacher == "ema"})
+        self._averaged = {rate: load() for rate in rates}
         self._averages = {rate: {n: t.clone() for n, t in master.items()} for rate in rates}
 
     @property
-    def reference(self) -> Policy:
-        if self._frozen is None:
-            raise ValueError("no algorithm of this job needs the starting weights")
-        return self._frozen
+    def models(self) -> list[Policy]:
+        """Each one once, the policy included."""
+        return list(dict.fromkeys([self._policy, self._frozen, *self._averaged.values()]))
+
+    @contextmanager
+    def reference(self) -> Iterator[Policy]:
+        if not self._policy.spec.lora:
+            yield self._frozen
+            return
+        scale_adapter(self._policy.model, 0)
+        try:
+            yield self._policy
+        finally:
+            scale_adapter(self._policy.model, 1)
 
     def follow(self) -> None:
         """Moves the EMA teachers after an optimizer step."""
@@ -44,11 +62,13 @@ class Companions:
 
     def refresh(self) -> None:
         for rate, average in self._averages.items():
-            for name, tensor in average.items():
-                self._averaged[rate].assign(name, tensor)
+            self._averaged[rate].assign(average)
 
     def state(self) -> dict[str, Any]:
-        return {f"ema_{rate}": average for rate, average in self._averages.items()}
+        return {f"ema_{rate}": self._policy.spread(each) for rate, each in self._averages.items()}
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for average in self._averages.values() for tensor in average.values()]
 
     @torch.no_grad()
     def teach(
@@ -56,16 +76,15 @@ class Companions:
     ) -> None:
         """Runs the self-teacher over the items' contexts, and leaves the result on the items."""
         teacher, contexts = self._teacher(algorithm), [item.context for item in items]
-        if algorithm.divergence == "sampled":
-            for item, scores in zip(
-                items, teacher.score(contexts, temperature, budget), strict=True
-            ):
-                item.example.teacher = exact(scores)
-            return
-        for pack in teacher.cut(contexts, budget):
-            states = teacher.states([contexts[index] for index in pack])
-            for index, rows in zip(pack, states.rows, strict=True):
-                items[index].teacher_states = states.hidden[teacher.tensor(rows)]
+        with self.reference() if algorithm.teacher == "frozen" else nullcontext():
+            if algorithm.divergence == "sampled":
+                scores = teacher.score(contexts, temperature, budget)
+                for item, values in zip(items, scores, strict=True):
+                    item.example.teacher = exact(values)
+                return
+            for pack, states in teacher.passes(contexts, budget):
+                for index, rows in zip(pack, states.rows, strict=False):
+                    items[index].teacher_states = states.hidden[teacher.tensor(rows)]
 
     def compare(
         self, states: States, items: Sequence[Item], algorithm: Algorithm, temperature: float
@@ -88,4 +107,4 @@ class Companions:
     def _teacher(self, algorithm: Algorithm) -> Policy:
         if algorithm.teacher == "ema":
             return self._averaged[algorithm.ema_rate]
-        return self.reference if algorithm.teacher == "frozen" else self._policy
+        return self._frozen if algorithm.teacher == "frozen" else self._policy

@@ -3,9 +3,8 @@
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
-import torch
 from prometheus_client import Counter, Gauge
 
 from millrace.background import repeating
@@ -24,6 +23,8 @@ from millrace.learner.lease import Lease
 from millrace.learner.plan import Plan
 from millrace.learner.schedule import learning_rate
 from millrace.learner.trainer import Trainer
+from millrace.learner.trainers import Trainers
+from millrace.models.loading import export
 from millrace.settings import Settings, address
 from millrace.weights.publisher import Publisher
 
@@ -53,7 +54,7 @@ class Cancelled(Exception):
 
 
 class Controller:
-    """Construction joins the bus and loads the trainer; `stack` undoes both."""
+    """What it takes hold of, on the bus and on the devices, is let go by `stack`."""
 
     def __init__(
         self,
@@ -61,11 +62,12 @@ class Controller:
         journal: Journal,
         lease: Lease,
         settings: Settings,
-        device: torch.device,
+        trainers: Trainers,
         stack: ExitStack,
     ) -> None:
         folder, worker = attempt.folder, lease.worker
-        self._attempt, self._journal, self._turn = attempt, journal, worker.turns.take
+        self._attempt, self._journal, self._worker = attempt, journal, worker
+        self._trainers, self._stack = trainers, stack
         self._plan = plan = Plan(folder)
         self._job = plan.job
         name = f"{folder.path.name}-{attempt.number}-{time.time_ns()}"
@@ -76,25 +78,24 @@ class Controller:
             job_id=folder.path.name,
             job=plan.job.model_dump(mode="json"),
             files=folder.manifest().files,
+            sizes=plan.needs.sizes.model_dump(),
             weights=address(settings.advertise or settings.bind, self._publisher.port),
         )
-        self._exchange = Exchange(Streams(worker.bus, name), plan.teachers, worker.id, self._check)
-        self._crew = Crew(lease, record, plan.teachers, journal.log)
+        teachers = list(plan.needs.sizes.teachers)
+        self._exchange = Exchange(Streams(worker.bus, name), teachers, worker.id, self._check)
+        self._crew = Crew(lease, record, plan.needs, trainers.ranks.size, journal.log)
         stack.enter_context(self._crew.keeping())
         stack.enter_context(repeating(self._exchange.measure, 1.0))
-        self._trainer = Trainer(plan.trainer_settings(), device)
-        if journal.checkpoint is not None:
-            self._trainer.load(journal.checkpoint)
         self._progress = journal.start
         self._saved = journal.start.step
         self._batches = Batches(plan.job, plan.training, self._exchange, journal.start.position)
         self._stage, self._skipped, self._clock = "training", 0, 0.0
+        self._sleeper: Trainers | None = None
 
     def run(self) -> None:
-        self._publisher.publish(self._progress.step, self._trainer.gather())
+        self._load()
         while self._crew.lack():
-            self._check()
-            time.sleep(POLL_SECONDS / 2)
+            self._pause()
         try:
             self._train()
         except Starved as error:
@@ -103,6 +104,24 @@ class Controller:
             self._finish()
             raise Failure(f"{error}\nStep {self._progress.step} is saved in model/.") from None
         self._finish()
+
+    def _load(self) -> None:
+        """Loads the trainer once it has a budget, and publishes the version to start from."""
+        journal, trainers, worker = self._journal, self._trainers, self._worker
+        while (budget := self._crew.budget) is None:
+            self._pause()
+        journal.set_status(stage="loading the model")
+        settings = self._plan.trainer_settings(
+            trainers.ranks.size, budget.memory, worker.memory, journal.status.pack_tokens
+        )
+        with worker.turn() if budget.memory else nullcontext():
+            self._stack.enter_context(trainers.opened(settings, self._attempt.fault))
+            if journal.checkpoint is not None:
+                trainers.call(Trainer.load, journal.checkpoint)
+            self._publisher.publish(self._progress.step, trainers.call(Trainer.gather))
+            if budget.sleeps:
+                trainers.sleep()
+                self._sleeper = trainers
 
     def _train(self) -> None:
         job = self._job
@@ -129,11 +148,11 @@ class Controller:
         job, journal = self._job, self._journal
         lessons = [self._plan.lesson(entry) for entry in batch if entry.fate == "trained"]
         rate = learning_rate(job.train, step, self._plan.steps)
-        with self._turn():
+        with self._worker.turn(sleeper=self._sleeper):
             began = time.monotonic()
-            tally = self._trainer.train(lessons, rate)
+            tally = self._trainers.call(Trainer.train, lessons, rate)
             self._check()
-            delta_bytes = self._publisher.publish(step, self._trainer.gather())
+            delta_bytes = self._publisher.publish(step, self._trainers.call(Trainer.gather))
         now = time.monotonic()
         line = {"step": step, "seconds": now - self._clock, "learning_rate": rate}
         line |= summary.step_metrics(job, step, batch, lessons, tally)
@@ -159,15 +178,22 @@ class Controller:
     def _save(self) -> None:
         if self._saved != self._progress.step:
             self._enter("saving a checkpoint")
-            self._journal.save(self._progress, self._trainer.save, self._job.checkpoint.keep)
+            keep, call = self._job.checkpoint.keep, self._trainers.call
+            with self._worker.turn(sleeper=self._sleeper) if self._sleeper else nullcontext():
+                self._journal.save(self._progress, lambda path: call(Trainer.save, path), keep)
             self._saved = self._progress.step
 
     def _finish(self) -> None:
         self._save()
         self._enter("exporting the model")
-        with self._attempt.stage("model") as folder:
-            self._trainer.export(folder)
+        spec, stage = self._job.spec(), self._attempt.stage
+        with stage("model") as folder, stage("adapter") if spec.lora else nullcontext() as adapter:
+            export(spec, self._publisher.tensors, folder, adapter)
             self._plan.renderer.vocabulary.tokenizer.save_pretrained(folder)
+
+    def _pause(self) -> None:
+        self._check()
+        time.sleep(POLL_SECONDS / 2)
 
     def _enter(self, stage: str) -> None:
         self._stage = stage

@@ -1,5 +1,9 @@
-"""AdamW on float32 master weights, behind a model that computes in a narrower type."""
+"""AdamW on float32 master weights, behind a model that computes in a narrower type.
 
+With several ranks, each holds the rows of every tensor that it holds of the model.
+"""
+
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -7,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from millrace.models.policy import Policy, load_model
+from millrace.errors import Refusal
+from millrace.models.loading import is_router, load_model
+from millrace.models.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -19,12 +25,18 @@ class AdamSettings:
 
 
 class Optimizer:
-    def __init__(self, policy: Policy, settings: AdamSettings) -> None:
-        self._policy, self._max_norm = policy, settings.max_grad_norm
-        self.master = {
-            name: parameter.detach().to(policy.device, copy=True)
-            for name, parameter in load_model(policy.spec, torch.float32).named_parameters()
-        }
+    def __init__(self, policy: Policy, settings: AdamSettings, freeze_router: bool = False) -> None:
+        self._policy, self._max_norm, ranks = policy, settings.max_grad_norm, policy.ranks
+        names = [name for name in policy.parameters if not (freeze_router and is_router(name))]
+        if freeze_router and len(names) == len(policy.parameters):
+            raise Refusal("model.freeze_router: no router was found among the trained weights")
+        if policy.spec.lora:
+            start = {name: ranks.local(policy.parameters[name]) for name in names}
+        else:
+            # As stored, since the model's own values have been rounded.
+            stored = dict(load_model(policy.spec, "auto").named_parameters())
+            start = {name: ranks.part(stored[name].detach()) for name in names}
+        self.master = {n: t.to(policy.device, torch.float32, copy=True) for n, t in start.items()}
         self.gradients = {name: torch.zeros_like(master) for name, master in self.master.items()}
         self._adam = torch.optim.AdamW(
             self.master.values(),
@@ -42,36 +54,53 @@ class Optimizer:
                 "exp_avg_sq": torch.zeros_like(master),
             }
             parameter = policy.parameters[name].requires_grad_()
-            parameter.register_post_accumulate_grad_hook(partial(_collect, master.grad))
+            if ranks.size == 1:  # so that the narrow gradients never all exist at once
+                parameter.register_post_accumulate_grad_hook(partial(self._collect, name))
+
+    def backward(self, loss: Tensor) -> None:
+        """Adds the gradient of this rank's loss, and of the others', to the float32 total."""
+        (loss * self._policy.ranks.size).backward()  # FSDP2 averages over the ranks
+        for name in self.master:
+            self._collect(name, self._policy.parameters[name])
 
     def step(self, learning_rate: float) -> float:
         """Applies and clears the gradient, and returns its norm. A non-finite one is dropped."""
         gradients = list(self.gradients.values())
         # Row by row, because one float32 sum over millions of squares loses digits.
         norms = [torch.atleast_2d(gradient).norm(dim=-1).double().norm() for gradient in gradients]
-        norm = torch.stack(norms).norm()
-        if norm.isfinite():
+        norm = math.hypot(*self._policy.ranks.gather(torch.stack(norms).norm().item()))
+        if math.isfinite(norm):
             if self._max_norm is not None and norm > self._max_norm:
-                torch._foreach_mul_(gradients, self._max_norm / (float(norm) + 1e-6))
+                torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
             self._adam.param_groups[0]["lr"] = learning_rate
             self._adam.step()
             self.refresh()
-        torch._foreach_zero_(gradients)
-        return float(norm)
+        self.clear()
+        return norm
+
+    def clear(self) -> None:
+        torch._foreach_zero_(list(self.gradients.values()))
 
     def refresh(self) -> None:
         """Makes the model's weights the rounded master weights."""
-        for name, master in self.master.items():
-            self._policy.assign(name, master)
+        self._policy.assign(self.master)
 
     def state(self) -> dict[str, Any]:
         """The live tensors, to save or to load into."""
-        adam = {name: self._adam.state[master] for name, master in self.master.items()}
-        return {"master": self.master, "adam": adam}
+        adam = {
+            name: {
+                key: tensor if key == "step" else self._policy.spread({name: tensor})[name]
+                for key, tensor in self._adam.state[master].items()
+            }
+            for name, master in self.master.items()
+        }
+        return {"master": self._policy.spread(self.master), "adam": adam}
 
+    def tensors(self) -> list[Tensor]:
+        moments = [tensor for state in self._adam.state.values() for tensor in state.values()]
+        return [*self.master.values(), *self.gradients.values(), *moments]
 
-def _collect(total: Tensor, parameter: Tensor) -> None:
-    """Gradients add up in float32, and the narrow copy is freed as soon as it exists."""
-    if parameter.grad is not None:
-        total.add_(parameter.grad)
-        parameter.grad = None
+    def _collect(self, name: str, parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            self.gradients[name].add_(self._policy.ranks.local(parameter.grad))
+            parameter.grad = None

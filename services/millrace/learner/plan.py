@@ -1,11 +1,13 @@
 """What follows from a job and its data, worked out once an attempt."""
 
+import math
 from collections.abc import Sequence
 
 from millrace.data.order import Order
 from millrace.data.rows import RowFile
 from millrace.job.checks import planned_steps, renderer_for
 from millrace.job.folder import JobFolder
+from millrace.job.memory import GIB, Needs
 from millrace.job.sections import Source
 from millrace.learner.batches import Entry
 from millrace.learner.contexts import contexts_for
@@ -37,20 +39,29 @@ class Plan:
         )
         self.steps = planned_steps(job, len(order))
         self._agents = sorted(order.agents)
-        aliases = filter(None, map(job.teacher_for, self._agents))
-        # Only the instances that some row needs are loaded.
-        self.teachers = list(dict.fromkeys(map(job.router.instance, aliases)))
+        self.needs = Needs(job, folder.manifest().sizes)
 
-    def trainer_settings(self) -> TrainerSettings:
+    def trainer_settings(
+        self, ranks: int, budget: int | None, memory: int, pack_tokens: int | None
+    ) -> TrainerSettings:
+        """Within `budget` of each device's `memory`; `pack_tokens` overrides the job's."""
         job, train = self.job, self.job.train
+        spare = (
+            2 * GIB if budget is None else budget - self.needs.learner_without_activations(ranks)
+        )
+        limits = {"auto": 0.8 * spare, "always": 0.0, "never": math.inf}
         return TrainerSettings(
             model=job.spec(),
             algorithms=list(dict.fromkeys(map(job.algorithm_for, self._agents))),
             temperature=job.sampling.temperature,
             minibatches=train.minibatches,
-            pack_tokens=train.pack_tokens,
+            pack_tokens=pack_tokens or train.pack_tokens,
             adam=AdamSettings(train.betas, train.adam_eps, train.weight_decay, train.max_grad_norm),
             files=self._files,
+            freeze_router=job.model.freeze_router,
+            activation_bytes=limits[train.activation_checkpointing],
+            compile=train.compile,
+            memory_share=budget and min(1.0, budget / memory),
         )
 
     def lesson(self, entry: Entry) -> Lesson:

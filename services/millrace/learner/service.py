@@ -1,7 +1,7 @@
 """The learner: holds the lease, and trains the oldest unfinished job."""
 
-import gc
 import logging
+import os
 import time
 from contextlib import ExitStack, suppress
 from typing import NoReturn
@@ -18,15 +18,25 @@ from millrace.job.storage import Storage
 from millrace.learner.controller import Cancelled, Controller
 from millrace.learner.journal import Journal
 from millrace.learner.lease import Lease
+from millrace.learner.trainers import Trainers
 from millrace.models.device import identify, pick_device
+from millrace.models.ranks import Ranks
 from millrace.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> NoReturn:
-    device = pick_device(settings.device)
-    worker, storage = Worker("learner", settings, identify(device)), Storage(settings.storage)
+    # These are torchrun's variables.
+    index, local = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
+    device = pick_device(settings.device, local)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    ranks = Ranks.join(device, settings.rendezvous, index, int(os.environ.get("WORLD_SIZE", 1)))
+    trainers, hardware = Trainers(device, ranks), ranks.gather(identify(device)[0])
+    if ranks.index:
+        trainers.follow()
+    worker, storage = Worker("learner", settings, hardware), Storage(settings.storage)
     lease = Lease(worker)
     with repeating(lease.renew, 1.0):
         while True:
@@ -35,14 +45,13 @@ def serve(settings: Settings) -> NoReturn:
                 continue
             delete_all_streams(worker.bus)
             with suppress(Superseded):
-                _attempt(folder, lease, settings, device)
+                _attempt(folder, lease, settings, trainers)
             if lease.take():
                 delete_all_streams(worker.bus)
-            gc.collect()
-            torch.cuda.empty_cache()
 
 
-def _attempt(folder: JobFolder, lease: Lease, settings: Settings, device: torch.device) -> None:
+def _attempt(folder: JobFolder, lease: Lease, settings: Settings, trainers: Trainers) -> None:
+    fault = folder.fault()
     attempt = Attempt(folder)
     with Journal(attempt) as journal:
         log.info(
@@ -51,12 +60,16 @@ def _attempt(folder: JobFolder, lease: Lease, settings: Settings, device: torch.
             folder.path.name,
             journal.start.step,
         )
-        journal.set_status(stage="loading the model")
+        if fault and fault.pack_tokens:
+            log.warning("%s", fault.error)
+            journal.set_status(pack_tokens=fault.pack_tokens)
         state: State = "done"
         reason = None
         try:
+            if fault and not fault.pack_tokens:
+                raise (Refusal if fault.refused else Failure)(fault.error)
             with ExitStack() as stack:
-                Controller(attempt, journal, lease, settings, device, stack).run()
+                Controller(attempt, journal, lease, settings, trainers, stack).run()
         except Cancelled:
             state = "cancelled"
         except (Superseded, RedisError):

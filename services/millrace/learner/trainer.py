@@ -1,22 +1,27 @@
 """Turns closed batches into weight updates. Needs only torch and transformers."""
 
-import copy
+import logging
 import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from millrace.errors import Failure, describe
 from millrace.learner.companions import Companions
 from millrace.learner.lessons import Item, Lesson, by_algorithm, exact, items_of
 from millrace.learner.optimizer import AdamSettings, Optimizer
+from millrace.models.device import is_out_of_memory
 from millrace.models.policy import Policy, States
+from millrace.models.ranks import ALONE, Ranks
+from millrace.models.tree import split_evenly
 from millrace.objectives.advantages import ESTIMATORS, advantages
 from millrace.objectives.custom import as_estimator, as_surrogate
 from millrace.objectives.loss import Totals, example_loss, is_dead
@@ -25,6 +30,11 @@ from millrace.objectives.surrogates import SURROGATES
 from millrace.objectives.tally import Tally
 from millrace.usercode import load_function
 from millrace.vocabulary import ModelSpec
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_SMALLEST_PACK = 32
 
 
 @dataclass(frozen=True)
@@ -36,19 +46,41 @@ class TrainerSettings:
     pack_tokens: int | None = None
     adam: AdamSettings = field(default_factory=AdamSettings)
     files: Mapping[str, Path] = field(default_factory=dict)  # the job's code, by name
+    freeze_router: bool = False
+    activation_bytes: float = 2**31  # a pack that would keep more has its layers recomputed
+    compile: bool = False
+    memory_share: float | None = None  # of each rank's GPU
+
+
+class OutOfMemory(Exception):
+    """Several ranks ran out of memory, and should start again with smaller packs."""
+
+    def __init__(self, pack_tokens: int) -> None:
+        super().__init__(f"out of memory; packs now have {pack_tokens} tokens")
+        self.pack_tokens = pack_tokens
 
 
 class Trainer:
-    def __init__(self, settings: TrainerSettings, device: torch.device) -> None:
-        self._settings = settings
+    """Every rank is given the whole batch, and computes its share of each pass."""
+
+    def __init__(
+        self, settings: TrainerSettings, device: torch.device, ranks: Ranks = ALONE
+    ) -> None:
+        self._settings, self._ranks, self._pack_tokens = settings, ranks, settings.pack_tokens
         self._estimators, self._surrogates = dict(ESTIMATORS), dict(SURROGATES)
         for algorithm in settings.algorithms:
             if ":" in (name := algorithm.estimator):
                 self._estimators[name] = as_estimator(name, self._import(name))
             if ":" in (name := algorithm.surrogate):
                 self._surrogates[name] = as_surrogate(name, self._import(name))
-        self.policy = Policy(settings.model, device)
-        self.optimizer = Optimizer(self.policy, settings.adam)
+        if device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(settings.memory_share or 1.0, device)
+        self.policy = Policy(settings.model, device, ranks)
+        self.policy.activation_bytes = settings.activation_bytes
+        for module in self.policy.model.modules() if settings.compile else ():
+            if type(module).__name__.endswith(("MLP", "RMSNorm")):
+                module.compile(dynamic=True)
+        self.optimizer = Optimizer(self.policy, settings.adam, settings.freeze_router)
         self.companions = Companions(self.policy, self.optimizer.master, settings.algorithms)
 
     def train(self, batch: Sequence[Lesson], learning_rate: float) -> Tally:
@@ -56,53 +88,86 @@ class Trainer:
         items = {lesson: items_of(lesson) for lesson in batch}
         parts = np.array_split(range(len(batch)), min(self._settings.minibatches, len(batch)))
         minibatches = [[item for index in part for item in items[batch[index]]] for part in parts]
-        live = self._prepare(minibatches)
+        live = self._within_memory(partial(self._prepare, minibatches))
         tally = Tally()
         for minibatch in minibatches:
-            loss = self._backward(minibatch, [item for item in minibatch if item in live], tally)
+            passes = partial(
+                self._backward, minibatch, [item for item in minibatch if item in live]
+            )
+            shares = self._ranks.gather(self._within_memory(passes))
+            for _, share in shares:
+                tally.merge(share)
             norm = self.optimizer.step(learning_rate)
             tally.add("skipped_updates", not math.isfinite(norm))
             if math.isfinite(norm):
                 self.companions.follow()
-                tally.add("loss", loss)
+                tally.add("loss", sum(loss for loss, _ in shares))
                 tally.add("grad_norm", norm)
         return tally
 
     def gather(self) -> dict[str, Tensor]:
-        """A host copy of the current version, which later steps leave alone."""
-        return {
-            name: parameter.detach().to("cpu", self.policy.weights_dtype, copy=True)
-            for name, parameter in self.policy.parameters.items()
-        }
+        """On rank 0, a host copy of the current version, which later steps leave alone."""
+        version = {}
+        for name, parameter in self.policy.parameters.items():
+            whole = self._ranks.whole(parameter, self.policy.weights_dtype)
+            if self._ranks.index == 0:
+                version[name] = whole.cpu()
+        return version
 
     def save(self, folder: Path) -> None:
         self._checkpoint("save", folder)
 
     def load(self, folder: Path) -> None:
+        """Whatever the number of ranks that saved it."""
         self._checkpoint("load", folder)
         self.optimizer.refresh()
         self.companions.refresh()
 
-    def export(self, folder: Path) -> None:
-        """Writes the current version as a `transformers` model."""
-        model, weights = self.policy.model, self.gather()
-        names = {parameter: name for name, parameter in self.policy.parameters.items()}
-        state = {
-            key: weights[names[tensor]] if tensor in names else tensor
-            for key, tensor in model.state_dict(keep_vars=True).items()
-        }
-        model.save_pretrained(folder, state_dict=state)
-        # It has just recorded the type that the model computes in.
-        config = copy.deepcopy(model.config)
-        config.dtype = self.policy.weights_dtype
-        config.save_pretrained(folder)
+    def sleep(self) -> None:
+        """Frees the device's memory."""
+        for tensor in (*self.optimizer.tensors(), *self.companions.tensors()):
+            tensor.data = tensor.data.cpu()
+        for model in self.companions.models:
+            model.sleep()
+
+    def wake(self) -> None:
+        for model in self.companions.models:
+            model.wake()
+        for tensor in (*self.optimizer.tensors(), *self.companions.tensors()):
+            tensor.data = tensor.data.to(self.policy.device)
+
+    def _within_memory(self, work: Callable[[], T]) -> T:
+        """When memory runs out, does the work again in packs of half the size."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            self._pack_tokens = (self._pack_tokens or self.policy.usual_budget) // 2
+            if self._pack_tokens < _SMALLEST_PACK:
+                raise Failure(
+                    "the learner runs out of memory on single samples. Set model.lora, add "
+                    "learner ranks, or lower sampling.max_tokens."
+                )
+            if self._ranks.size > 1:
+                raise OutOfMemory(self._pack_tokens)
+            log.warning("%s", OutOfMemory(self._pack_tokens))
+            self.policy.activation_bytes /= 2
+            self.optimizer.clear()
+
+    def _mine(self, items: list[Item]) -> list[int]:
+        """This rank's share of the items, by index."""
+        sequences = [[trace.tokens for trace in item.traces] for item in items]
+        return sorted(split_evenly(sequences, self._ranks.size)[self._ranks.index])
 
     def _prepare(self, minibatches: list[list[Item]]) -> set[Item]:
         """Fills in what is fixed for the whole batch, and returns the items that need a pass."""
         items = [item for minibatch in minibatches for item in minibatch]
         filled = [item for item in items if len(item.example)]
         if anchored := [item for item in filled if item.algorithm.needs_reference]:
-            self._score(self.companions.reference, anchored, "reference")
+            with self.companions.reference() as reference:
+                self._score(reference, anchored, "reference")
         proximal = [item for item in filled if item.algorithm.anchor == "proximal"]
         self._score(self.policy, [item for item in proximal if item.algorithm.kl_coef], "proximal")
         for algorithm, members in by_algorithm(items).items():
@@ -120,20 +185,25 @@ class Trainer:
         self._score(self.policy, late, "proximal")
         return live
 
-    def _backward(self, minibatch: list[Item], live: list[Item], tally: Tally) -> float:
-        """Accumulates the minibatch's gradient, a pack at a time, and returns its loss."""
-        settings = self._settings
+    def _backward(self, minibatch: list[Item], live: list[Item]) -> tuple[float, Tally]:
+        """Accumulates the gradient, a pack at a time. Returns this rank's loss and metrics."""
+        temperature, mine = self._settings.temperature, [live[index] for index in self._mine(live)]
         totals = {
             algorithm: Totals.of([item.example for item in members])
             for algorithm, members in by_algorithm(minibatch).items()
         }
         groups = Counter(lesson.algorithm for lesson in {item.lesson for item in minibatch})
-        for algorithm, members in by_algorithm([item for item in live if item.context]).items():
-            self.companions.teach(members, algorithm, settings.temperature, settings.pack_tokens)
-        total = 0.0
-        for indices in self.policy.cut([item.traces for item in live], settings.pack_tokens):
-            pack = [live[index] for index in indices]
-            states = self.policy.states([item.traces for item in pack])
+        for algorithm in by_algorithm([item for item in live if item.context]):
+            taught = [item for item in mine if item.context and item.algorithm == algorithm]
+            self.companions.teach(taught, algorithm, temperature, self._pack_tokens)
+        total, tally = 0.0, Tally()
+        for indices, states in self.policy.passes(
+            [item.traces for item in mine], self._pack_tokens
+        ):
+            if not (pack := [mine[index] for index in indices]):
+                # Filler keeps this rank in step with the others, and adds no gradient.
+                self.optimizer.backward(0 * self.policy.logprobs(states, temperature).sum())
+                continue
             tally.add("packed_tokens", len(states.hidden))
             losses = []
             for item, logprobs, divergence in self._read(states, pack):
@@ -147,9 +217,9 @@ class Trainer:
                 for name, values in metrics.items():
                     tally.add(name, values.detach().numpy(), item.lesson.scopes)
             loss = torch.stack(losses).sum()
-            loss.backward()
+            self.optimizer.backward(loss)
             total += loss.item()
-        return total
+        return total, tally
 
     def _read(self, states: States, pack: list[Item]) -> list[tuple[Item, Tensor, Tensor | None]]:
         """Each item's current log-probs [T], and its divergence [T] from the self-teacher."""
@@ -173,10 +243,13 @@ class Trainer:
         return found
 
     def _score(self, model: Policy, items: list[Item], attribute: str) -> None:
-        settings = self._settings
-        scores = model.score([i.traces for i in items], settings.temperature, settings.pack_tokens)
-        for item, values in zip(items, scores, strict=True):
-            setattr(item.example, attribute, exact(values))
+        """Sets an attribute of each item's example, on every rank."""
+        mine = self._mine(items)
+        traces = [items[index].traces for index in mine]
+        scores = model.score(traces, self._settings.temperature, self._pack_tokens)
+        for share in self._ranks.gather(dict(zip(mine, scores, strict=True))):
+            for index, values in share.items():
+                setattr(items[index].example, attribute, exact(values))
 
     def _import(self, reference: str) -> Callable[..., Any]:
         return load_function(reference, self._settings.files.get(reference.rpartition(":")[0]))
@@ -188,6 +261,12 @@ class Trainer:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             try:
-                getattr(checkpoint, action)(state, checkpoint_id=folder, no_dist=True)
+                getattr(checkpoint, action)(
+                    state,
+                    checkpoint_id=folder,
+                    no_dist=self._ranks.size == 1,
+                    process_group=self._ranks.group,
+                )
             except checkpoint.api.CheckpointException as error:  # not an Exception
-                raise error.failures[0][0] from None
+                cause, _ = next(iter(error.failures.values()))
+                raise Failure(f"cannot {action} a checkpoint: {describe(cause)}") from None

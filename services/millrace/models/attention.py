@@ -4,13 +4,14 @@ Shapes: H query heads, K key heads, N tokens, D the size of a head.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from millrace.models.tree import Tree
@@ -70,41 +71,58 @@ class TreeAttention:
     """
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        self._block = 128 if device.type == "cpu" else 1024
-        size = len(tree.tokens)
+        size, self._deep = len(tree.tokens), tree.depths.max() > 1024
+        self._block = 1024 if device.type != "cpu" else 512 if self._deep else 128
         keys = [
             np.r_[np.flatnonzero(tree.ends[:start] > start), start : min(start + self._block, size)]
             for start in range(0, size, self._block)
         ]
         self._sizes = [len(nodes) for nodes in keys]
-        self._keys = torch.from_numpy(np.concatenate(keys)).to(device)
+        self._all_keys = torch.from_numpy(np.concatenate(keys)).to(device)
+        self._keys = self._all_keys.split_with_sizes(self._sizes)
+        self._queries = torch.arange(size, device=device)[:, None].split(self._block)
         self._depths = torch.from_numpy(tree.depths).to(device)
         self._ends = torch.from_numpy(tree.ends).to(device)
         self._biases: dict[int | None, list[Tensor]] = {}
 
     def __call__(self, call: Call) -> Tensor:
-        if call.window not in self._biases:
-            self._biases[call.window] = self._masks(call.window, call.query.dtype)
-        blocks = zip(
-            call.query.split(self._block, 1),
-            call.key.index_select(1, self._keys).split_with_sizes(self._sizes, 1),
-            call.value.index_select(1, self._keys).split_with_sizes(self._sizes, 1),
-            self._biases[call.window],
-            strict=True,
-        )
-        return torch.cat([_attend(*block, call).transpose(0, 1) for block in blocks])
+        queries = call.query.split(self._block, 1)
+        if self._deep:
+            # Each block's keys and mask are made again for the backward pass: kept, they would
+            # grow with the square of the depth.
+            outputs = [
+                checkpoint(
+                    self._lean, index, query, call.key, call.value, _bare(call), use_reentrant=False
+                )
+                for index, query in enumerate(queries)
+            ]
+        else:
+            if call.window not in self._biases:
+                self._biases[call.window] = [self._bias(i, call) for i in range(len(queries))]
+            keys, values = (
+                x.index_select(1, self._all_keys).split_with_sizes(self._sizes, 1)
+                for x in (call.key, call.value)
+            )
+            blocks = zip(queries, keys, values, self._biases[call.window], strict=True)
+            outputs = [_attend(*block, call) for block in blocks]
+        return torch.cat([output.transpose(0, 1) for output in outputs])
 
-    def _masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
-        queries = torch.arange(len(self._ends), device=self._ends.device)[:, None]
-        masks = []
-        for query, key in zip(
-            queries.split(self._block), self._keys.split_with_sizes(self._sizes), strict=True
-        ):
-            visible = (key <= query) & (query < self._ends[key])
-            if window is not None:
-                visible &= self._depths[query] - self._depths[key] < window
-            masks.append(bias_from(visible, dtype))
-        return masks
+    def _lean(self, index: int, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        key, value = (x.index_select(1, self._keys[index]) for x in (key, value))
+        return _attend(query, key, value, self._bias(index, call), call)
+
+    def _bias(self, index: int, call: Call) -> Tensor:
+        query, key = self._queries[index], self._keys[index]
+        visible = (key <= query) & (query < self._ends[key])
+        if call.window is not None:
+            visible &= self._depths[query] - call.window < self._depths[key]
+        return bias_from(visible, call.query.dtype)
+
+
+def _bare(call: Call) -> Call:
+    """The call's settings without its tensors, which a checkpoint would otherwise keep alive."""
+    empty = call.query.new_empty(0)
+    return replace(call, query=empty, key=empty, value=empty)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: Call) -> Tensor:

@@ -8,16 +8,26 @@ import torch
 from millrace.vocabulary import ModelSpec
 
 
-def pick_device(name: str | None) -> torch.device:
-    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+def pick_device(name: str | None, index: int = 0) -> torch.device:
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return torch.device("cuda", index) if device.type == "cuda" and device.index is None else device
 
 
-def identify(device: torch.device) -> str:
-    """A name that is equal for processes that would compete for the same hardware."""
+def identify(device: torch.device) -> list[tuple[str, int]]:
+    """The name and memory of the device, then of the GPUs after it. It takes no memory itself.
+
+    A name is equal for processes that would compete for the same hardware.
+    """
     if device.type == "cuda":
-        return f"cuda:{torch.cuda.get_device_properties(device).uuid}"
+        gpus = map(torch.cuda.get_device_properties, range(device.index, torch.cuda.device_count()))
+        return [(f"cuda:{gpu.uuid}", gpu.total_memory) for gpu in gpus]
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
-    return f"{device.type}:{socket.gethostname()}:{cores[0]}-{cores[-1]}"
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return [(f"{device.type}:{socket.gethostname()}:{cores[0]}-{cores[-1]}", memory)]
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def compute_dtype(spec: ModelSpec, device: torch.device) -> torch.dtype:

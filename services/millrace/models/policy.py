@@ -3,29 +3,33 @@
 Shapes: N positions computed, T chosen tokens, E the hidden size.
 """
 
-import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from torch.utils.checkpoint import checkpoint
 
-from millrace.errors import Refusal, describe
-from millrace.models.attention import IMPLEMENTATION, Attend, Call, TreeAttention
+from millrace.models.attention import Attend, TreeAttention
 from millrace.models.device import compute_dtype, dtype_named
+from millrace.models.flex import FlexTreeAttention, flex_agrees
 from millrace.models.head import Head, in_chunks
-from millrace.models.tree import Nodes, build_tree, cut_packs
-from millrace.vocabulary import Floats, Ids, ModelSpec, Trace
-
-log = logging.getLogger(__name__)
+from millrace.models.loading import add_adapter, load_model, versioned
+from millrace.models.probe import probe
+from millrace.models.ranks import ALONE, Ranks, Root
+from millrace.models.tree import Nodes, Tree, build_tree, cut_packs
+from millrace.sizing import Shape
+from millrace.vocabulary import CPU_PACK_TOKENS, GPU_PACK_TOKENS, Floats, Ids, ModelSpec, Trace
 
 # For an id that only a student with a larger padded vocabulary can sample.
 UNKNOWN_LOGPROB = -30.0
 
 Traces = Sequence[Trace]
+_FILLER = (Trace.of(np.zeros(1, np.int32), np.zeros(1, np.int32)),)
 
 
 @dataclass(frozen=True)
@@ -46,48 +50,66 @@ class States:
         return list(values.split_with_sizes([len(tokens) for tokens in self.tokens]))
 
 
-def load_model(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            spec.path,
-            revision=spec.revision,
-            dtype=dtype,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except Exception as error:
-        raise Refusal(f"model {spec.path} does not load: {describe(error)}") from error
-    model: PreTrainedModel = loaded[0]
-    if missing := sorted(loaded[1]["missing_keys"]):
-        raise Refusal(f"model {spec.path} has no weights for {', '.join(missing[:5])}")
-    return model
-
-
 class Policy:
-    """Dropout is off, and the weights are values that `weights_dtype` can hold."""
+    """Dropout is off, and the weights are values that `weights_dtype` can hold.
 
-    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        self.spec, self.device = spec, device
+    When it is sharded, every rank must make the same calls, each with its own samples.
+    """
+
+    def __init__(self, spec: ModelSpec, device: torch.device, ranks: Ranks = ALONE) -> None:
+        self.spec, self.device, self.ranks = spec, device, ranks
         self.dtype = compute_dtype(spec, device)
         self.weights_dtype = dtype_named(spec.weights_dtype)
-        self.model = load_model(spec, self.dtype)
-        torch.nn.Module.to(self.model, device).eval().requires_grad_(False)
-        self.parameters = dict(self.model.named_parameters())
-        for name, parameter in self.parameters.items():
-            self.assign(name, parameter)
-        self.head = Head(self.model)
-        self.vocabulary = len(self.model.get_input_embeddings().get_parameter("weight"))
+        self.model = model = load_model(spec, self.dtype)
+        if spec.lora:
+            add_adapter(model, spec.lora)
+        for parameter in model.eval().requires_grad_(False).parameters():
+            if parameter.dtype != self.weights_dtype:
+                parameter.copy_(parameter.to(self.weights_dtype))
+        self.head, self.shape = Head(model), Shape.of(model.config.get_text_config())
+        self.vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
         self.chunk = max(1, (2**24 if device.type == "cpu" else 2**27) // self.vocabulary)
-        self.cache_bytes_per_token = 0
-        self.packs = False
-        self._probe()
+        self.layers = [
+            m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())
+        ]
+        self._root: Any = Root(model).to(device if ranks.size == 1 else "cpu")
+        calls = probe(model, self.head)
+        if ranks.size > 1:
+            self._root = ranks.shard(model, reversed(self.layers))
+        self.parameters = versioned(model, spec)
+        self.packs = bool(calls)
+        self.cache_bytes_per_token = sum(c.key[:, 0].nbytes + c.value[:, 0].nbytes for c in calls)
+        self.attention: Callable[[Tree, torch.device], Attend] = TreeAttention
+        if device.type == "cuda" and calls and flex_agrees(calls, device):
+            self.attention = FlexTreeAttention
+        # A pack whose activations would be larger has its layers recomputed in the backward pass.
+        self.activation_bytes: float = math.inf
+        self._recomputes = False
+        for layer in self.layers:
+            layer.forward = partial(self._run_layer, layer.forward)
 
     @torch.no_grad()
-    def assign(self, name: str, values: Tensor) -> None:
-        """Sets a parameter to `values`, rounded to `weights_dtype`."""
-        parameter = self.parameters[name]
-        rounded = parameter.dtype == self.weights_dtype
-        parameter.copy_(values if rounded else values.to(self.weights_dtype))
+    def assign(self, tensors: Mapping[str, Tensor]) -> None:
+        """Sets parameters, or this rank's rows of them, to values rounded to `weights_dtype`."""
+        self._reshard()
+        for name, values in tensors.items():
+            target = self.ranks.local(self.parameters[name])
+            target.copy_(
+                values if target.dtype == self.weights_dtype else values.to(self.weights_dtype)
+            )
+
+    def spread(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Tensors shaped like this rank's parameters, as parts of distributed ones."""
+        return {name: self.ranks.like(self.parameters[name], t) for name, t in tensors.items()}
+
+    def sleep(self) -> None:
+        """Moves the weights to the host."""
+        self._reshard()
+        self._root.cpu()
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        self._root.to(self.device)
 
     def tensor(self, array: Nodes | Ids) -> Tensor:
         return torch.tensor(array, dtype=torch.int64, device=self.device)
@@ -126,33 +148,40 @@ class Policy:
 
         return in_chunks(chosen, len(rows), self.chunk)[self.tensor(np.argsort(order))]
 
-    def cut(self, samples: Sequence[Traces], budget: int | None) -> list[list[int]]:
-        """Splits samples, by index, into packs of at most `budget` tokens computed."""
-        sequences = [[trace.tokens[:-1] for trace in traces] for traces in samples]
-        return self.cut_sequences(sequences, budget)
+    def passes(
+        self, samples: Sequence[Traces], budget: int | None
+    ) -> Iterator[tuple[list[int], States]]:
+        """Runs the samples a pack at a time, and yields each pack's indices and states.
 
-    def cut_sequences(
-        self, samples: Sequence[Sequence[Ids]], budget: int | None
-    ) -> list[list[int]]:
+        A rank with fewer packs than another makes up the number with filler, which has no indices.
+        """
+        packs = self.cut([[trace.tokens[:-1] for trace in traces] for traces in samples], budget)
+        for pack in packs + [[]] * (max(self.ranks.gather(len(packs))) - len(packs)):
+            yield pack, self.states([samples[index] for index in pack] or [_FILLER])
+
+    def cut(self, samples: Sequence[Sequence[Ids]], budget: int | None) -> list[list[int]]:
+        """Splits samples, by index, into packs of at most `budget` tokens computed."""
         if not self.packs:
             return [[index] for index in range(len(samples))]
         if budget is None:
-            usual = 1024 if self.device.type == "cpu" else 8192
             # Long samples still need room for their siblings, or each would repeat the prompt.
             longest = max((sum(map(len, sequences)) for sequences in samples), default=0)
-            budget = max(usual, longest + usual // 2)
+            budget = max(self.usual_budget, longest + self.usual_budget // 2)
         return cut_packs(samples, budget)
+
+    @property
+    def usual_budget(self) -> int:
+        return CPU_PACK_TOKENS if self.device.type == "cpu" else GPU_PACK_TOKENS
 
     @torch.no_grad()
     def score(
         self, samples: Sequence[Traces], temperature: float, budget: int | None = None
     ) -> list[Floats]:
-        """The log-probs [T] of each sample's chosen tokens, a pack at a time."""
+        """The log-probs [T] of each sample's chosen tokens."""
         found: dict[int, Tensor] = {}
-        for pack in self.cut(samples, budget):
-            states = self.states([samples[index] for index in pack])
+        for pack, states in self.passes(samples, budget):
             scores = states.split(self.logprobs(states, temperature).cpu())
-            found.update(zip(pack, scores, strict=True))
+            found.update(zip(pack, scores, strict=False))
         return [found[index].numpy() for index in range(len(samples))]
 
     def _inputs(self, trace: Trace) -> Ids:
@@ -163,66 +192,27 @@ class Policy:
         """Hidden states [N, E], and for each sequence the row of each of its tokens."""
         if self.packs:
             tree = build_tree(sequences)
-            return self.run(tree.tokens, tree.depths, TreeAttention(tree, self.device)), tree.paths
-        backbone = self.model.base_model
-        alone = [backbone(input_ids=self.tensor(s)[None], use_cache=False)[0][0] for s in sequences]
-        hidden = torch.cat(alone)
-        return hidden, np.split(np.arange(len(hidden)), np.cumsum([len(s) for s in sequences[:-1]]))
-
-    @torch.no_grad()
-    def _probe(self) -> None:
-        """Holds the head and tree packing to the model's plain forward pass, on a few tokens."""
-        sequences = list(np.array([[5, 6, 7, 8, 9, 10], [5, 6, 11, 12, 13, 14]], np.int32))
-        plain = self.model(input_ids=self.tensor(np.stack(sequences)), use_cache=False).logits
-        plain = plain.flatten(0, 1).float()
-        tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
-
-        def agrees(hidden: Tensor) -> bool:
-            return bool((self.head(hidden) - plain).norm() <= tolerance * plain.norm())
-
-        if not agrees(self._hidden(sequences)[0]):
-            raise Refusal(f"model {self.spec.path} has an output layer that cannot be run apart")
-        tree, calls = build_tree(sequences), []
-        attention = TreeAttention(tree, self.device)
-
-        def attend(call: Call) -> Tensor:
-            calls.append(call)
-            return attention(call)
-
-        original = self.model.config._attn_implementation
-        if _only_attends(self.model):
-            self.model.set_attn_implementation(IMPLEMENTATION)
-            try:
-                hidden = self.run(tree.tokens, tree.depths, attend)
-                self.packs = agrees(hidden[self.tensor(np.concatenate(tree.paths))])
-            except Exception as error:
-                log.info("%s declines tree attention: %s", self.spec.path, describe(error))
-        # A window too wide to show on a few tokens must have been passed to us.
-        if _has_window(self.model) and not any(call.window for call in calls):
-            self.packs = False
-        if self.packs:
-            self.cache_bytes_per_token = sum(
-                c.key[:, 0].nbytes + c.value[:, 0].nbytes for c in calls
-            )
+            paths, size = tree.paths, len(tree.tokens)
+            forward = partial(self.run, tree.tokens, tree.depths, self.attention(tree, self.device))
         else:
-            self.model.set_attn_implementation(original)
-            log.warning("%s cannot be packed, so each sample runs alone", self.spec.path)
+            ends = np.cumsum([len(sequence) for sequence in sequences])
+            paths, size = np.split(np.arange(ends[-1]), ends[:-1]), int(ends[-1])
+            forward = partial(self._run_each, sequences)
+        kept = self.shape.activation_values(size, recomputed=False) * self.dtype.itemsize
+        self._recomputes = kept > self.activation_bytes
+        return self._root(forward), paths
 
+    def _run_each(self, sequences: Sequence[Ids]) -> Tensor:
+        run = partial(self.model.base_model, use_cache=False)
+        return torch.cat([run(input_ids=self.tensor(each)[None])[0][0] for each in sequences])
 
-def _only_attends(model: PreTrainedModel) -> bool:
-    """Whether tokens meet only in attention, in a way that ignores the length of the batch."""
-    config = model.config.get_text_config()
-    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    return (
-        model.is_backend_compatible()
-        and set(getattr(config, "layer_types", None) or ())
-        <= {"full_attention", "sliding_attention"}
-        and rope not in ("dynamic", "longrope")
-    )
+    def _run_layer(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        # The checkpointing of `transformers` acts only in training mode, which has dropout.
+        if self._recomputes and torch.is_grad_enabled():
+            return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
+        return forward(*arguments, **options)
 
-
-def _has_window(model: PreTrainedModel) -> bool:
-    config = model.config.get_text_config()
-    if kinds := getattr(config, "layer_types", None):
-        return "sliding_attention" in kinds
-    return bool(getattr(config, "sliding_window", None))
+    def _reshard(self) -> None:
+        """Drops the gathered head, which would otherwise outlive a change to its shards."""
+        if self.ranks.size > 1:
+            self._root.reshard()

@@ -56,6 +56,14 @@ def cut_packs(samples: Sequence[Sequence[Ids]], budget: int) -> list[list[int]]:
     return packs
 
 
+def split_evenly(samples: Sequence[Sequence[Ids]], parts: int) -> list[list[int]]:
+    """Splits samples, by index, into parts of about equal work that keep prefixes together."""
+    order, shared = _sorted_with_overlap([sequences[0] for sequences in samples])
+    work = np.array([sum(map(len, samples[index])) for index in order]) - np.array(shared)
+    owners = (work.cumsum() - work / 2) * parts // (work.sum() + 1)
+    return [[i for i, owner in zip(order, owners, strict=True) if owner == n] for n in range(parts)]
+
+
 def _sorted_with_overlap(sequences: Sequence[Ids]) -> tuple[list[int], list[int]]:
     """An order that keeps equal prefixes together, and what each shares with the one before."""
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())

@@ -19,6 +19,10 @@ class Tally:
             for key in (name, *(f"{scope}/{name}" for scope in scopes)):
                 self._moments[key] = self._moments.get(key, 0.0) + moments
 
+    def merge(self, other: "Tally") -> None:
+        for name, moments in other._moments.items():
+            self._moments[name] = self._moments.get(name, 0.0) + moments
+
     def means(self) -> dict[str, float]:
         """By name, with the scoped ones last."""
         names = sorted(self._moments, key=lambda name: ("/" in name, name))

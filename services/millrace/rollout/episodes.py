@@ -29,7 +29,8 @@ class Episodes:
             seeds=[sample_seed(self.seed, prompt.ticket, index) for index in range(prompt.samples)],
             max_tokens=prompt.max_tokens,
             temperature=prompt.temperature,
-            stops=self._stops,
+            stop_ids=self.vocabulary.stop_ids,
+            stops=self._stops if self.stop else None,
             oldest_version=prompt.oldest_version,
         )
 
@@ -47,8 +48,6 @@ class Episodes:
         return Group(prompt.ticket, prompt.agent, samples)
 
     def _stops(self, tokens: list[int]) -> bool:
-        if tokens[-1] in self.vocabulary.stop_ids:
-            return True
         # A token has at least one byte, so a stop string spans no more tokens than it has bytes.
         decode = self.vocabulary.tokenizer.decode
         return any(text in decode(tokens[-len(text.encode()) - 1 :]) for text in self.stop)

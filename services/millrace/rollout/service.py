@@ -12,6 +12,8 @@ from millrace.bus.streams import PROMPTS, Consumer
 from millrace.bus.worker import POLL_SECONDS, Session, Worker
 from millrace.data.tokenizer import load_vocabulary
 from millrace.engines.shelf import Shelf
+from millrace.errors import Refusal
+from millrace.job.memory import Needs, Sizes
 from millrace.job.schema import parse_job
 from millrace.models.device import identify, pick_device
 from millrace.rewards.pool import RewardPool
@@ -24,7 +26,7 @@ from millrace.weights.subscriber import Subscriber
 
 def serve(settings: Settings) -> NoReturn:
     device = pick_device(settings.device)
-    worker, shelf = Worker("rollout", settings, identify(device)), Shelf(device)
+    worker, shelf = Worker("rollout", settings, identify(device)), Shelf(device, settings.vllm_args)
     worker.follow(lambda session: _serve_attempt(session, worker, shelf, settings.url))
 
 
@@ -37,18 +39,25 @@ def _serve_attempt(session: Session, worker: Worker, shelf: Shelf, api_url: str)
         rewards = enter(
             RewardPool(job.rewards, code, limits.reward_processes, limits.reward_timeout)
         )
-        vocabulary = load_vocabulary(job.model.path, job.model.revision)
-        engine = shelf.hold({"policy": job.spec()})["policy"]
+        vocabulary, devices = load_vocabulary(job.spec()), limits.tensor_parallel
+        if not worker.heartbeat.can_split(devices):
+            raise Refusal(f"rollout.tensor_parallel: {worker.id} has {len(worker.devices)} GPUs")
+        while (budget := session.record.budgets.get(worker.id)) is None:
+            if session.over.wait(POLL_SECONDS / 2):
+                return
+        needs = Needs(job, Sizes.model_validate(record.sizes))
+        specs = {"policy": needs.engine(None, budget.memory, worker.memory)}
+        engine = enter(worker.housing(lambda: shelf.hold(specs), devices, budget))["policy"]
         weights = Subscriber(record.weights, record.attempt, worker.secret, engine.apply)
 
         @contextmanager
         def turn() -> Iterator[None]:
-            with worker.turns.take():
+            with worker.turn(devices, engine if budget.sleeps else None):
                 # The learner has often just published; starting without that would waste a prefill.
                 weights.settle(1.0)
                 yield
 
-        enter(engine.serving(turn, round(limits.cache_gb * 2**30)))
+        enter(engine.serving(turn))
         enter(weights)
         prompts = enter(Consumer(session.streams, PROMPTS, worker.id, decode_prompt).renewing())
         episodes = Episodes(vocabulary, job.seed, job.sampling.stop)

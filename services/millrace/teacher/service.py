@@ -6,12 +6,14 @@ from functools import partial
 from typing import NoReturn
 
 from millrace.background import repeating
+from millrace.bus.board import Budget
 from millrace.bus.messages import decode_group
 from millrace.bus.streams import Consumer, score_stream
 from millrace.bus.worker import POLL_SECONDS, Session, Worker
 from millrace.engines.shelf import Shelf
 from millrace.errors import Refusal
-from millrace.job.schema import Job, parse_job
+from millrace.job.memory import Needs, Sizes
+from millrace.job.schema import parse_job
 from millrace.models.device import identify, pick_device
 from millrace.settings import Settings
 from millrace.teacher.instance import Instance
@@ -19,32 +21,48 @@ from millrace.teacher.instance import Instance
 
 def serve(settings: Settings) -> NoReturn:
     device = pick_device(settings.device)
-    worker, shelf = Worker("teacher", settings, identify(device)), Shelf(device)
+    worker, shelf = Worker("teacher", settings, identify(device)), Shelf(device, settings.vllm_args)
     worker.follow(lambda session: _serve_attempt(session, worker, shelf))
 
 
 def _serve_attempt(session: Session, worker: Worker, shelf: Shelf) -> None:
-    job = parse_job(session.record.job)
+    needs = Needs(parse_job(session.record.job), Sizes.model_validate(session.record.sizes))
+    if not needs.sizes.teachers:
+        shelf.hold({})
 
-    def placed() -> list[str]:
-        return [name for name, hosts in session.record.placement.items() if worker.id in hosts]
+    def assignment() -> tuple[list[str], Budget | None]:
+        record = session.record
+        budget = record.budgets.get(worker.id)
+        return [
+            name for name, ids in record.placement.items() if budget and worker.id in ids
+        ], budget
 
     while not session.over.is_set():
-        names = placed()
+        names, budget = current = assignment()
         with ExitStack() as stack:
-            # Until the learner has seen this worker, what the last job loaded may still be wanted.
-            if names or not job.teachers:
-                _host(names, job, session, worker, shelf, stack)
+            if names and budget:
+                _host(names, budget, needs, session, worker, shelf, stack)
             worker.report(state="ready", models=names)
-            while placed() == names and not session.over.wait(POLL_SECONDS):
+            while assignment() == current and not session.over.wait(POLL_SECONDS):
                 pass
 
 
 def _host(
-    names: list[str], job: Job, session: Session, worker: Worker, shelf: Shelf, stack: ExitStack
+    names: list[str],
+    budget: Budget,
+    needs: Needs,
+    session: Session,
+    worker: Worker,
+    shelf: Shelf,
+    stack: ExitStack,
 ) -> None:
+    job, specs = needs.job, {}
+    for name in names:
+        share = budget.memory and budget.memory * needs.teacher(name) // budget.need
+        specs[name] = needs.engine(name, share, worker.memory)
+    devices = max(spec.tensor_parallel for spec in specs.values())
     try:
-        engines = shelf.hold({name: job.spec(name) for name in names})
+        engines = stack.enter_context(worker.housing(lambda: shelf.hold(specs), devices, budget))
     except Refusal as error:
         raise Refusal(f"teachers: {error}") from None
 
@@ -52,12 +70,12 @@ def _host(
         replicas = len(session.record.placement.get(name, ())) or 1
         instance.work(math.ceil(job.train.groups_per_step / replicas))
 
-    for name in names:
+    for name, engine in engines.items():
         groups = Consumer(session.streams, score_stream(name), worker.id, decode_group)
         instance = Instance(
             stack.enter_context(groups.renewing()),
-            engines[name],
-            worker.turns.take,
+            engine,
+            partial(worker.turn, devices, engine if budget.sleeps else None),
             job.sampling.temperature,
             job.train.pack_tokens,
         )

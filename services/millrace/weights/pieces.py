@@ -10,7 +10,7 @@ import zstandard
 from numpy.typing import NDArray
 from torch import Tensor
 
-from millrace.models.device import dtype_named
+from millrace.engines.host_copy import HostCopy, Slot
 from millrace.weights.v1 import weights_pb2 as wire
 
 PIECE_BYTES = 2**20
@@ -38,8 +38,8 @@ def describe_tensors(tensors: Mapping[str, Tensor]) -> list[wire.TensorInfo]:
     ]
 
 
-def allocate(infos: Sequence[wire.TensorInfo]) -> dict[str, Tensor]:
-    return {i.name: torch.empty(tuple(i.shape), dtype=dtype_named(i.dtype)) for i in infos}
+def allocate(infos: Sequence[wire.TensorInfo]) -> HostCopy:
+    return HostCopy([Slot(info.name, info.dtype, tuple(info.shape)) for info in infos])
 
 
 def cut(new: Sequence[Bits], old: Sequence[Bits] | None) -> Iterator[wire.Piece]:

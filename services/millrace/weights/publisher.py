@@ -59,6 +59,11 @@ class Publisher(service.WeightServiceServicer):
         self._threads.shutdown()
         self._latest = None
 
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Those of the newest version."""
+        return self._latest.tensors if self._latest else {}
+
     def publish(self, version: int, tensors: Mapping[str, Tensor]) -> int:
         """Takes ownership of the tensors, never waits for anyone, and returns the delta's bytes."""
         arrays, previous, size = pieces.bits(tensors), self._latest, 0

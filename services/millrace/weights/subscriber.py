@@ -8,8 +8,8 @@ from typing import Self
 
 import grpc
 from prometheus_client import Gauge
-from torch import Tensor
 
+from millrace.engines.host_copy import HostCopy
 from millrace.engines.protocol import Borrow, Version
 from millrace.weights import pieces
 from millrace.weights.publisher import KEEPALIVE
@@ -29,7 +29,7 @@ class Subscriber:
     ) -> None:
         self._attempt, self._secret, self._offer = attempt, secret, offer
         self._channel = grpc.insecure_channel(address, [*KEEPALIVE, ("grpc.enable_http_proxy", 0)])
-        self._tensors: dict[str, Tensor] = {}
+        self._host: HostCopy | None = None
         self.version: int | None = None
         self._copy = threading.Lock()
         self._closed, self._between_versions = threading.Event(), threading.Event()
@@ -43,13 +43,14 @@ class Subscriber:
         self._closed.set()
         self._channel.close()
         self._thread.join()
-        self.version, self._tensors = None, {}
+        self.version, self._host = None, None
 
     @contextmanager
     def borrow(self) -> Iterator[Version | None]:
         """Lends the host copy, which is not patched meanwhile."""
         with self._copy:
-            yield None if self.version is None else Version(self.version, self._tensors)
+            whole = self.version is not None and self._host
+            yield Version(self.version or 0, whole) if whole else None
 
     def settle(self, seconds: float) -> None:
         """Waits a little for a version that is on its way."""
@@ -89,11 +90,12 @@ class Subscriber:
         else:
             with self._copy:
                 self.version = None
-            self._tensors = pieces.allocate(header.tensors)
+            self._host = None  # freed before the next is made
+            self._host = pieces.allocate(header.tensors)
             self._write(header.version, parts)
 
     def _write(self, version: int, parts: Iterator[wire.SubscribeResponse]) -> None:
-        self.version, arrays = None, pieces.bits(self._tensors)
+        self.version, arrays = None, pieces.bits(self._host.tensors if self._host else {})
         for part in parts:
             if part.HasField("piece"):
                 pieces.patch(arrays, part.piece)

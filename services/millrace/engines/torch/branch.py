@@ -1,6 +1,5 @@
-"""A request and its samples, while they are being generated."""
+"""A sample while it is being generated."""
 
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,7 +27,7 @@ class Branch:
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)
-        if self.request.stops(self.tokens):
+        if self.request.ends(self.tokens):
             self._end("stop")
         elif len(self.tokens) == self.request.max_tokens:
             self._end("length")
@@ -40,19 +39,3 @@ class Branch:
             versions=np.array(self.versions, np.int32),
             finish=finish,
         )
-
-
-class Order:
-    """A request, with the future that receives its completions."""
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.future: Future[list[Completion]] = Future()
-        self.branches = [Branch(request, np.random.default_rng(seed)) for seed in request.seeds]
-
-    def deliver(self) -> bool:
-        """Resolves the future if every sample has ended, and says whether it did."""
-        if not all(branch.completion for branch in self.branches):
-            return False
-        self.future.set_result([b.completion for b in self.branches if b.completion])
-        return True

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from millrace.engines.protocol import Request
 from millrace.engines.torch.branch import Branch
-from millrace.models.attention import Call, TreeAttention, attention_scores, bias_from
+from millrace.models.attention import Call, attention_scores, bias_from
 from millrace.models.policy import Policy
 from millrace.models.tree import build_tree
 
@@ -53,7 +53,7 @@ class Cohort:
     def prefill(self) -> Tensor:
         """Computes everything so far; returns the state [B, E] that predicts each next token."""
         sequences = [branch.sequence for branch in self.branches]
-        packs = self._policy.cut_sequences([[sequence] for sequence in sequences], None)
+        packs = self._policy.cut([[sequence] for sequence in sequences], None)
         hidden = torch.cat([self._fill(pack) for pack in packs])
         return hidden[self._policy.tensor(np.argsort(np.concatenate(packs)))]
 
@@ -128,7 +128,7 @@ class Cohort:
     def _fill(self, rows: list[int]) -> Tensor:
         tensor = self._policy.tensor
         tree = build_tree([self.branches[row].sequence for row in rows])
-        attention = TreeAttention(tree, self._policy.device)
+        attention = self._policy.attention(tree, self._policy.device)
         written = len(self.branches[0].tokens)
         prompts = {
             self._slots[row]: path[: len(path) - written]

@@ -1,0 +1,1 @@
+"""The engine that runs vLLM. It needs the extra `millrace[vllm]`."""

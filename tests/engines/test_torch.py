@@ -1,0 +1,61 @@
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+from millrace.engines.shelf import Shelf
+from millrace.engines.torch.engine import TorchEngine
+from millrace.errors import Refusal
+from millrace.vocabulary import EngineSpec, Trace
+from tests import tiny
+from tests.engines.contract import Contract, complete, offer, request, tokens_of
+
+
+class TestTorchEngine(Contract):
+    @pytest.fixture(scope="class", params=tiny.ARCHITECTURES)
+    @classmethod
+    def kind(cls, request):
+        return request.param
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def load(cls):
+        return lambda model: TorchEngine(EngineSpec(model), tiny.CPU)
+
+
+def sampled(folder, requests, **options):
+    engine = TorchEngine(EngineSpec(tiny.exact_spec(folder), **options), tiny.CPU)
+    with engine.serving(nullcontext):
+        offer(engine, 0, tiny.plain_model(folder))
+        return complete(engine, requests)
+
+
+def test_a_small_cache_only_makes_groups_wait(models):
+    requests = [request(number, samples=8) for number in range(5)]
+    assert tokens_of(sampled(models(), requests, cache_bytes=1)) == tokens_of(
+        sampled(models(), requests)
+    )
+
+
+def test_tokens_are_drawn_from_the_tempered_distribution(models):
+    folder, asked = models(vocab_size=700), request(0, 0.7, samples=20_000, max_tokens=1)
+    (group,) = sampled(folder, [asked])
+    table = tiny.plain_table(tiny.plain_model(folder), Trace.of(asked.tokens, np.int32([0])), 0.7)
+    drawn = np.bincount([each.tokens[0] for each in group], minlength=700) / len(group)
+    assert np.abs(drawn.cumsum() - table[0].exp().cumsum(0).detach().numpy()).max() < 0.015
+
+
+def test_a_shelf_keeps_a_model_until_its_folder_changes(tmp_path):
+    shelf, specs = (
+        Shelf(tiny.CPU),
+        {"teacher": EngineSpec(tiny.exact_spec(tiny.make_model(tmp_path)))},
+    )
+    first = shelf.hold(specs)["teacher"]
+    assert shelf.hold(specs)["teacher"] is first
+    tiny.make_model(tmp_path, seed=1)
+    assert shelf.hold(specs)["teacher"] is not first
+
+
+def test_the_torch_engine_refuses_tensor_parallelism(models):
+    with pytest.raises(Refusal, match="only the vllm engine"):
+        Shelf(tiny.CPU).hold({"policy": EngineSpec(tiny.exact_spec(models()), tensor_parallel=2)})
