@@ -2,10 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PEER := .venv-trl
-# Without a GPU, the release that the tests and benchmarks are run with.
-TORCH := $(shell nvidia-smi -L >/dev/null 2>&1 && echo 'torch>=2.11,<2.15' || echo 'torch==2.13.0')
+VLLM := .venv-vllm
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+# With a GPU, the release that vLLM pins.
+TORCH := $(if $(GPU),torch==2.14.0,torch==2.13.0)
 
-.PHONY: help install run test test-install lint format proto bench
+.PHONY: help install run test test-install test-vllm test-gpu lint format proto bench bench-gpu
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -15,7 +17,7 @@ install: $(INSTALLED) ## Install into .venv
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]' $(if $(GPU),--editable '.[vllm]')
 	touch $@
 
 run: install ## Train recipes/quickstart.yaml
@@ -26,6 +28,18 @@ test: install ## Run the tests
 
 test-install: install ## Install the wheel and the last commit afresh, and train with each
 	$(BIN)/pytest tests/install
+
+test-vllm: $(VLLM)/installed ## Test the vLLM engine, on the CPU; installs 9 GB
+	PYTHONPATH=$(CURDIR) $(VLLM)/bin/pytest tests/on_vllm
+
+$(VLLM)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install --quiet uv
+	$(VLLM)/bin/uv pip install --quiet --python $(VLLM) --editable '.[vllm]' pytest pytest-timeout
+	touch $@
+
+test-gpu: install ## Test the CUDA paths; skips without a GPU
+	$(BIN)/pytest tests/gpu
 
 lint: install ## Check style, types and layering
 	$(BIN)/ruff check
@@ -45,6 +59,9 @@ proto: install ## Regenerate the code for proto/
 
 bench: install $(PEER)/installed ## Time a step beside TRL; WORKLOADS=short runs one row
 	$(BIN)/python benchmarks/step_time.py --peer $(PEER)/bin/python $(WORKLOADS)
+
+bench-gpu: install ## Time the learner on a GPU; skips without one
+	$(BIN)/python benchmarks/learner.py
 
 $(PEER)/installed: benchmarks/peer-requirements.txt
 	$(PYTHON) -m venv $(PEER)
