@@ -6,6 +6,8 @@ VLLM := .venv-vllm
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # With a GPU, the release that vLLM pins.
 TORCH := $(if $(GPU),torch==2.14.0,torch==2.13.0)
+WITH_VLLM := dev,vllm
+EXTRAS := $(if $(GPU),$(WITH_VLLM),dev)
 
 .PHONY: help install run test test-install test-vllm test-gpu lint format proto bench bench-gpu
 
@@ -17,7 +19,7 @@ install: $(INSTALLED) ## Install into .venv
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[dev]' $(if $(GPU),--editable '.[vllm]')
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	touch $@
 
 run: install ## Train recipes/quickstart.yaml

@@ -106,3 +106,10 @@ def test_a_line_that_is_still_being_written_is_not_served(api, body, settings):
     lines = api.get("/v1/jobs/one/events").text.splitlines()
     step, status = (json.loads(line[5:]) for line in lines if line.startswith("data:"))
     assert (step, status["state"]) == ({"step": 1}, "cancelled")
+
+
+def test_a_model_whose_checkpoints_are_gone_is_not_trained_over(api, body, settings):
+    api.post("/v1/jobs", json=body("one"))
+    api.post("/v1/jobs/one/cancel")
+    (settings.storage / "jobs/one/model").mkdir()
+    assert "would replace it" in api.post("/v1/jobs/one/resume").json()["detail"]

@@ -21,7 +21,7 @@ from millrace.vocabulary import EngineSpec, ModelSpec
 from tests import tiny
 from tests.engines.contract import Contract
 from tests.learner import sharded
-from tests.learner.lessons import RATE, lessons_for
+from tests.learner.lessons import RATE, gradients_of, lessons_for, trainer_for
 
 DEVICE = pick_device(os.environ.get("MILLRACE_TEST_DEVICE", "cuda"))
 GPUS = torch.cuda.device_count()
@@ -82,6 +82,18 @@ def test_flex_attention_is_chosen_and_matches_plain_transformers(models, kind, d
     for name, parameter in plain.named_parameters():
         error = policy.parameters[name].grad.cpu() - parameter.grad
         assert error.norm() < tolerance * parameter.grad.norm(), name
+
+
+def test_compiled_blocks_give_the_same_gradient(models):
+    algorithms = [Algorithm()]
+    plain, compiled = (
+        gradients_of(
+            trainer_for(models(), algorithms, device=DEVICE, compile=on),
+            lessons_for(models(), algorithms),
+        )[0]
+        for on in (False, True)
+    )
+    torch.testing.assert_close(compiled, plain, atol=1e-4, rtol=0)
 
 
 @only_cuda

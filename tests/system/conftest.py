@@ -27,6 +27,17 @@ def broken(completion, row):
 def empty(tokens, algorithm):
     return None
 
+def hungry(tokens, algorithm):
+    import os, torch
+
+    def once(gradient):
+        if os.environ["RANK"] == "1" and not os.path.exists(mark := os.environ["MARK"]):
+            open(mark, "w").close()
+            raise torch.OutOfMemoryError("out of memory")
+
+    (loss := -tokens.advantages * tokens.ratio).register_hook(once)
+    return loss
+
 def ranks(group, algorithm):
     return group.centred.sign()
 """

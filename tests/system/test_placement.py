@@ -35,6 +35,17 @@ def test_a_users_fault_on_any_rank_fails_the_job_with_its_cause(run, job_file):
     assert "failed: rewards.py:empty must return a tensor" in failed.stderr
 
 
+def test_several_ranks_out_of_memory_start_again_with_half_the_packs(
+    run, job_file, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MARK", str(tmp_path / "mark"))
+    job = job_file(algorithm={"surrogate": "rewards.py:hungry"}, train={"pack_tokens": 100})
+    done = run(job, "out", "--learner-ranks", 2)
+    assert done.returncode == 0, done.stderr
+    assert "packs now have 50 tokens" in (tmp_path / "out/logs/learner.log").read_text()
+    assert sorted(line["row"] for line in read_lines(tmp_path / "out/groups.jsonl")) == [*range(16)]
+
+
 def test_services_that_do_not_fit_together_take_turns(run, job_file, models, tmp_path):
     """Each service is estimated at 2.5 GiB, nearly all of it fixed."""
     teachers = {"a": {"path": models("qwen3_moe"), "pool": "own", "dtype": "bfloat16"}}

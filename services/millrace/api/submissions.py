@@ -66,6 +66,11 @@ class Submissions:
             ):
                 return
             step = max(folder.checkpoints(), default=0)
+            if not step and (folder.path / "model").exists():
+                raise Refusal(
+                    "the job has a model but no checkpoint, so starting again would replace it. "
+                    "Start a new job, in another folder."
+                )
             if step:
                 _refuse_changes(_fixed(before, stored), _fixed(job, digests))
             if job.train.steps and job.train.steps < step:

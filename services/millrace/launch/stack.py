@@ -42,8 +42,10 @@ class Stack:
         try:
             with ExitStack() as stack:
                 private = Path(stack.enter_context(TemporaryDirectory(prefix="millrace-")))
+                # Apart from the secrets, since user code is told where it is.
+                scratch = stack.enter_context(TemporaryDirectory(prefix="millrace-"))
                 stack.callback(self._stop)
-                env = self._environment(private)
+                env = self._environment(private) | {"TMPDIR": scratch}
                 self._serve("api", "api", lambda: [env | {"MILLRACE_PORT": str(self._port)}])
                 for index, seat in enumerate(seats):
                     name = f"{seat.role}-{[each.role for each in seats[:index]].count(seat.role)}"
@@ -63,7 +65,6 @@ class Stack:
             "MILLRACE_STORAGE": str(self._storage.resolve()),
             "MILLRACE_URL": self.url,
             "MILLRACE_NAMESPACE": f"millrace-{secrets.token_hex(4)}",
-            "TMPDIR": str(private),
         }
         values = {"token": self._token, "worker_secret": secrets.token_urlsafe(32)}
         if env.get("MILLRACE_REDIS_URL"):
