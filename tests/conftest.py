@@ -5,6 +5,8 @@ from functools import cache
 import pytest
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# The models are tiny, and threads that spin for a busy core make them many times slower.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 from tests import tiny
 
