@@ -9,7 +9,7 @@ TORCH := $(if $(GPU),torch==2.14.0,torch==2.13.0)
 WITH_VLLM := dev,vllm
 EXTRAS := $(if $(GPU),$(WITH_VLLM),dev)
 
-.PHONY: help install run test test-install test-vllm test-gpu lint format proto bench bench-gpu
+.PHONY: help install run test test-install test-deploy test-vllm test-gpu chaos lint format proto bench bench-gpu
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -31,6 +31,10 @@ test: install ## Run the tests
 test-install: install ## Install the wheel and the last commit afresh, and train with each
 	$(BIN)/pytest tests/install
 
+test-deploy: install ## Test the images' steps, Compose, the chart and monitoring; installs 1 GB
+	$(BIN)/pip install --quiet --requirement tests/deploy/requirements.txt
+	$(BIN)/pytest tests/deploy
+
 test-vllm: $(VLLM)/installed ## Test the vLLM engine, on the CPU; installs 9 GB
 	PYTHONPATH=$(CURDIR) $(VLLM)/bin/pytest tests/on_vllm
 
@@ -42,6 +46,9 @@ $(VLLM)/installed: pyproject.toml
 
 test-gpu: install ## Test the CUDA paths; skips without a GPU
 	$(BIN)/pytest tests/gpu
+
+chaos: install ## Kill, freeze and wipe under real jobs, and check that nothing is lost
+	$(BIN)/python -m tests.faults.chaos $(CHAOS)
 
 lint: install ## Check style, types and layering
 	$(BIN)/ruff check

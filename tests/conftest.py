@@ -41,6 +41,7 @@ def settings(redis_url, tmp_path):
         redis_url=redis_url,
         namespace=uuid.uuid4().hex,
         token="user-token",
+        cache=tmp_path / "cache",
         worker_secret_file=tmp_path / "worker_secret",
     )
 

@@ -1,10 +1,14 @@
 """Small things that many tests need."""
 
 import json
+import tempfile
 import time
 from dataclasses import replace
+from pathlib import Path
 
+from millrace.job.inputs import Inputs, digest_of
 from millrace.job.schema import parse_job
+from millrace.job.tables import Tables, tabulate
 
 
 def until(condition, seconds=60):
@@ -23,6 +27,19 @@ def write_lines(path, lines):
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def inputs_of(folder, *names):
+    """The named files of a folder, or all, as a job's inputs."""
+    names = names or [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()]
+    digests = {name: digest_of(folder / name) for name in names}
+    paths = {digest: folder / name for name, digest in digests.items()}
+    return Inputs(digests, paths.__getitem__, Path(tempfile.mkdtemp(dir=folder.parent)))
+
+
+def tables_of(job, folder):
+    inputs = inputs_of(folder)
+    return Tables(job, inputs, tabulate(job, inputs, {}, inputs.scratch), inputs.scratch.joinpath)
 
 
 def job_with(**settings):

@@ -2,20 +2,31 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from prometheus_client import make_wsgi_app
+from prometheus_client import Gauge, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from millrace.settings import Settings, address
 
-LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+GPU_USED = Gauge("millrace_gpu_memory_used_bytes", "Of each GPU, by all processes", ["gpu"])
 
 
 class _Quiet(WSGIRequestHandler):
     def log_message(self, *_: object, **__: object) -> None:
         pass
+
+
+def watch_gpu(uuid: str) -> None:
+    """Through NVML, which takes none of the GPU's memory."""
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+        GPU_USED.labels(uuid).set_function(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used)
 
 
 def start_monitor(settings: Settings, ready: Callable[[], bool]) -> str:

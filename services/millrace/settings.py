@@ -1,13 +1,19 @@
 """A service's configuration, from `MILLRACE_*` variables. docs/services.md lists them."""
 
 import hmac
+import os
+import ssl
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveFloat, SecretStr
+from platformdirs import user_cache_path
+from pydantic import Field, FilePath, PositiveFloat, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from millrace.errors import Refusal
+
+SECRET_PREFIX = "MILLRACE_SECRET_"
 
 Secret = Literal["token", "worker_secret", "redis_password"]
 
@@ -29,11 +35,41 @@ class Settings(BaseSettings):
     pool: str | None = None
     vllm_args: dict[str, Any] = {}
     rendezvous: str = "env://"
+    cache: Path = user_cache_path("millrace")
+    lapse_seconds: Annotated[float, Field(ge=1, le=3600)] = 10.0
+    stall_seconds: PositiveFloat = 30.0
+    log_format: Literal["text", "json"] = "text"
+
+    tls_cert_file: FilePath | None = None
+    tls_key_file: FilePath | None = None
+    tls_ca_file: FilePath | None = None
 
     token: SecretStr | None = None
     token_file: Path | None = None
     worker_secret_file: Path | None = None
     redis_password_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _both_or_neither(self) -> Self:
+        if bool(self.tls_cert_file) != bool(self.tls_key_file):
+            raise Refusal("set both MILLRACE_TLS_CERT_FILE and MILLRACE_TLS_KEY_FILE, or neither")
+        return self
+
+    def trust(self) -> ssl.SSLContext:
+        """How to verify another service's certificate."""
+        return ssl.create_default_context(cafile=self.tls_ca_file)
+
+    def tokens(self) -> dict[str, str]:
+        """Each user's token with its owner. A line is `NAME TOKEN`, or a token alone."""
+        tokens = {}
+        for number, words in enumerate(map(str.split, self.secret("token").splitlines()), 1):
+            if words and not words[0].startswith("#"):
+                if len(words) > 2 or words[-1] in tokens:
+                    raise Refusal(f"MILLRACE_TOKEN_FILE, line {number}: write NAME TOKEN, once")
+                tokens[words[-1]] = words[0] if len(words) == 2 else "default"
+        if not tokens or self.secret("worker_secret") in tokens:
+            raise Refusal("MILLRACE_TOKEN_FILE must hold a token that is not the workers' secret")
+        return tokens
 
     def secret(self, name: Secret) -> str:
         """Refuses to go on without it."""
@@ -41,12 +77,19 @@ class Settings(BaseSettings):
             return self.token.get_secret_value()
         variable, path = f"MILLRACE_{name.upper()}_FILE", getattr(self, f"{name}_file")
         try:
-            value: str = path.read_text().strip() if path else ""
-        except OSError as error:
+            value: str = path.read_text("utf-8-sig").strip() if path else ""
+        except (OSError, UnicodeError) as error:
             raise Refusal(f"{variable}: {error}") from None
         if not value:
             raise Refusal(f"{variable} must name a file that holds a secret")
         return value
+
+
+def job_secrets(names: Sequence[str]) -> dict[str, str]:
+    """The values that the operator has set aside for jobs that name them."""
+    for name in (name for name in names if not os.environ.get(SECRET_PREFIX + name)):
+        raise Refusal(f"secrets: the rollout workers have no {SECRET_PREFIX}{name}")
+    return {name: os.environ[SECRET_PREFIX + name] for name in names}
 
 
 def bears(authorization: str, secret: str) -> bool:

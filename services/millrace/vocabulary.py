@@ -13,10 +13,15 @@ from numpy.typing import NDArray
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Finish = Literal["stop", "length"]
+Mishap = Literal["error", "timeout"]  # what befell a sample's reward
 Fate = Literal["trained", "filtered", "failed"]
 Role = Literal["rollout", "teacher", "learner"]
 EngineKind = Literal["auto", "torch", "vllm"]
 
+# What a rollout worker's heartbeat says that it is doing with its samples.
+GENERATING, REWARDING = "samples being generated", "samples awaiting their reward"
+
+MAX_GROUP_SIZE, MAX_TOKENS = 4096, 2**24
 # The usual size of a micro-batch.
 CPU_PACK_TOKENS, GPU_PACK_TOKENS = 1024, 8192
 
@@ -40,6 +45,7 @@ class Prompt:
     max_tokens: int
     temperature: float
     oldest_version: int
+    chat: str = "{}"  # JSON of the row's `prompt` and `tools`, as the template got them
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +74,7 @@ class Sample:
     feedback: str | None = None
     extra: Mapping[str, float] = field(default_factory=dict)
     teacher_logprobs: Floats | None = None
+    mishap: Mishap | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,5 +123,6 @@ class EngineSpec:
     kind: EngineKind = "auto"
     tensor_parallel: int = 1
     max_length: int | None = None
+    max_samples: int = 256  # generated at a time
     cache_bytes: int = 2**30  # the torch engine's room for keys and values
     memory_share: float | None = None  # vLLM's share of each of its GPUs

@@ -59,7 +59,7 @@ def test_jobs_queue_in_order_and_leave_the_queue_when_cancelled(api, body, setti
     assert [job["name"] for job in api.get("/v1/jobs").json()] == ["job b", "job a"]
     assert api.get("/v1/jobs/a").json()["job"]["train"]["max_staleness"] == 1
     assert api.post("/v1/jobs/b/cancel").json()["state"] == "cancelled"
-    assert Storage(settings.storage).next_job().path.name == "a"
+    assert Storage(settings.storage).queue()[0].folder.path.name == "a"
     assert 'millrace_jobs{state="queued"} 1.0' in api.get("/metrics").text
     assert api.post("/v1/jobs/b/resume").json()["state"] == "queued"
     assert api.get("/v1/jobs/b/metrics").json() == []
@@ -74,7 +74,7 @@ def test_each_refusal_has_its_status_and_cause(api, body, settings):
         (api.post("/v1/jobs", json=body("../outside")), 422, "is not a job id"),
         (api.post("/v1/jobs", json=body("taken")), 409, "exists already"),
         (api.post("/v1/jobs", json=body(name="x" * 2**20)), 413, "at most"),
-        (api.post("/v1/jobs/taken/resume"), 409, "cancel it first"),
+        (api.post("/v1/jobs/taken/resume"), 409, "pause or cancel it first"),
         (api.get("/v1/jobs/taken/model"), 409, "has no model"),
         (api.get("/v1/jobs/nothing"), 404, "no job nothing"),
     ]

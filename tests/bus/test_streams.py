@@ -1,5 +1,6 @@
 import time
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ LAPSE = 0.5
 
 @pytest.fixture
 def streams(bus):
-    (made := Streams(bus, "attempt")).create([PROMPTS, READY])
+    (made := Streams(replace(bus, lapse=LAPSE), "attempt")).create([PROMPTS, READY])
     return made
 
 
@@ -24,7 +25,7 @@ def issue(streams, *numbers):
 
 
 def worker(streams, name):
-    return Consumer(streams, PROMPTS, name, decode_prompt, LAPSE)
+    return Consumer(streams, PROMPTS, name, decode_prompt)
 
 
 def results(streams):
@@ -82,6 +83,20 @@ def test_an_entry_that_kills_its_readers_is_set_aside(streams):
     (group,) = results(streams)
     assert (group.ticket.number, group.samples) == (0, ())
     assert "none finished it" in group.error
+
+
+def test_an_entry_that_kills_its_readers_takes_no_other_with_it(streams):
+    issue(streams, 0, 1, 2)
+    lives = count()
+    reader = worker(streams, "first")
+    while streams.backlog(PROMPTS):
+        claims = reader.take(9, wait=0.05)
+        if any(claim.ticket.number == 1 for claim in claims):
+            reader = worker(streams, f"restarted-{next(lives)}")
+            continue
+        for claim in claims:
+            reader.finish(claim.entry, READY, tiny.group_of(claim.ticket.number))
+    assert {g.ticket.number: bool(g.samples) for g in results(streams)} == {0: 1, 1: 0, 2: 1}
 
 
 def test_a_malformed_entry_fails_its_own_group_only(streams, bus):

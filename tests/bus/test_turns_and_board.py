@@ -1,5 +1,6 @@
 import threading
 import time
+from dataclasses import replace
 
 from millrace.bus.board import Board, Heartbeat, Record
 from millrace.bus.turns import Turns
@@ -10,10 +11,10 @@ def test_turns_on_a_device_are_exclusive_and_in_order_of_arrival(bus):
     order, threads = [], []
 
     def compute(name):
-        with Turns(bus, "gpu", name, lapse_seconds=0.5).take():
+        with Turns(replace(bus, lapse=0.5), "gpu", name).take():
             order.append(name)
 
-    with Turns(bus, "gpu", "first", lapse_seconds=0.5).take():
+    with Turns(replace(bus, lapse=0.5), "gpu", "first").take():
         for name in "cab":
             threads.append(threading.Thread(target=compute, args=(name,)))
             threads[-1].start()
@@ -27,8 +28,8 @@ def test_turns_on_a_device_are_exclusive_and_in_order_of_arrival(bus):
 
 
 def test_a_dead_holders_turn_expires(bus):
-    assert Turns(bus, "gpu", "dead", lapse_seconds=0.3)._queue("join")
-    with Turns(bus, "gpu", "live", lapse_seconds=0.3).take():
+    assert Turns(replace(bus, lapse=0.3), "gpu", "dead")._queue("join")
+    with Turns(replace(bus, lapse=0.3), "gpu", "live").take():
         assert bus.redis.lrange(bus.key("turns", "gpu"), 0, -1) == [b"live"]
 
 
@@ -36,9 +37,13 @@ def test_only_the_holder_of_the_lease_writes_the_record(bus):
     board, record = Board(bus), Record(attempt="1", job_id="j", job={}, files={}, weights="")
     assert board.hold("first", record)
     assert not board.hold("second", None)
-    assert board.record() == record
+    assert board.read() == (True, record)
     assert board.hold("first", None)
-    assert board.record() is None
+    assert board.read() == (True, None)
+    board.release("second")
+    assert not board.hold("second", None)
+    board.release("first")
+    assert board.read() == (False, None)
 
 
 def test_a_silent_worker_is_forgotten(bus):

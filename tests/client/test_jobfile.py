@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from millrace_client import Refused, load_job
+from millrace_client import Refused, amend_job, load_job
 from millrace_client.terminal import plain
 
 JOB = "model: org/model\ndata: rows.jsonl\ntrain: {learning_rate: 1e-6}\n"
@@ -40,7 +40,7 @@ def test_layers_merge_deeply_and_paths_follow_the_file_that_names_them(folder, m
     (folder / "job.yaml").write_text("extends: base/base.yaml\ntrain: {steps: 9}\neval: rows.jsonl")
     monkeypatch.chdir(folder / "base")
     overrides = ["algorithm.tau_neg=2", "eval.every=3", "agents.x.reward=reward.py:other"]
-    job = load_job("../job.yaml", [*overrides, "model.weights_dtype=float32"])
+    job = load_job("../job.yaml", [*overrides, "model.weights_dtype=float32"], send_models=False)
     assert job.settings == {
         "name": "job",
         "model": {"path": str(folder / "base/student"), "weights_dtype": "float32"},
@@ -56,6 +56,9 @@ def test_layers_merge_deeply_and_paths_follow_the_file_that_names_them(folder, m
 
 
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+MERGES = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12)
+)
 
 
 @pytest.mark.parametrize(
@@ -68,15 +71,67 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
         ("train:\n\tsteps: 1", [], "job.yaml, line 2"),
         ("- a list", [], "must hold settings"),
         ("a: &a [*a]", [], "Circular"),
-        (BOMB, [], "larger than 512 KiB"),
+        (BOMB, [], "over 20,000 values, with its aliases"),
+        (MERGES, [], "over 20,000 values, with its aliases"),
+        (f"a: &a {'x' * 9999}\nb: [{'*a, ' * 99}]", [], "larger than 512 KiB"),
+        ("a: " + "[" * 99999, [], "nested more than 32 deep"),
+        ("data: nothing-*.csv", [], "there is no file"),
+        ("model: ./base", [], "not a folder with a config.json"),
         (JOB, ["train.steps"], "write it as a.b=value"),
     ],
-    ids=range(9),
+    ids=range(14),
 )
 def test_a_bad_job_file_is_refused_with_its_cause(folder, content, overrides, message):
     (folder / "job.yaml").write_text(content)
     with pytest.raises(Refused, match=message):
         load_job(folder / "job.yaml", overrides)
+
+
+def test_what_a_job_names_travels_with_it(folder):
+    files = {
+        "code/reward.py": "import json, near\ndef f():\n    from package.inner import x",
+        "code/near.py": "import far",
+        "code/far.py": "import near",
+        "code/package/inner.py": "",
+        "code/unused.py": "",
+        "code/words.txt": "",
+        "parts/b.csv": "",
+        "parts/a.csv": "",
+        "base/student/model.safetensors": "",
+        "base/student/training_args.bin": "",
+        "needs.txt": "\ufeffnumpy>=2  # why\r\n\r\nsix\r\n",
+        "job.yaml": "model: base/student\ndata: parts/*.csv\nrequirements: needs.txt\n"
+        "reward: [math, {use: 'code/reward.py:f'}]\ninclude: code/*.txt\n"
+        f"teachers: {{a: 'server:{folder}/base/student', b: /not/here, c: 'job:x@3'}}",
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    job = load_job(folder / "job.yaml")
+    assert sorted(job.files) == [
+        *("./base/student/config.json", "./base/student/model.safetensors", "code/far.py"),
+        *("code/near.py", "code/package/inner.py", "code/reward.py", "code/words.txt"),
+        *("parts/a.csv", "parts/b.csv"),
+    ]
+    assert job.settings["model"] == "./base/student"
+    assert job.settings["data"] == {"path": ["parts/a.csv", "parts/b.csv"]}
+    assert job.settings["requirements"] == ["numpy>=2", "six"]
+    assert [*job.settings["teachers"].values()] == [
+        f"{folder}/base/student",
+        "/not/here",
+        "job:x@3",
+    ]
+
+
+def test_amending_a_stored_job_sends_only_what_the_overrides_name(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    stored = {"data": [{"path": ["elsewhere.jsonl"]}], "train": {"steps": 1, "shuffle": False}}
+    job = amend_job(stored, ["train.steps=9", "reward=base/reward.py:f"])
+    assert job.settings == stored | {
+        "train": {"steps": 9, "shuffle": False},
+        "reward": "base/reward.py:f",
+    }
+    assert list(job.files) == ["base/reward.py"]
 
 
 def test_control_characters_do_not_reach_the_terminal():

@@ -14,7 +14,7 @@ from tests import tiny
 
 def tokens(folder, prompt, system=None, **template_args):
     vocabulary = load_vocabulary(tiny.exact_spec(folder))
-    row = Row("rows.jsonl", 4, 0, "{}", prompt, "default")
+    row = Row("rows.jsonl", "line 4", "{}", prompt, "default")
     (ids,) = Renderer(vocabulary, system, template_args).encode([row])
     return "".join(vocabulary.tokenizer.convert_ids_to_tokens(ids.tolist()))
 

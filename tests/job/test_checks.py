@@ -5,14 +5,15 @@ import pytest
 from millrace.errors import Refusal
 from millrace.job.checks import check_job
 from tests import tiny
-from tests.support import job_with, write_lines
+from tests.support import inputs_of, job_with, write_lines
 
 
 @pytest.fixture
 def check(models, tmp_path):
     def run(rows=({"prompt": "hi"},), **settings):
         job = job_with(**{"model": str(models()), "sampling": {"max_tokens": 8}} | settings)
-        return check_job(job, {"rows.jsonl": write_lines(tmp_path / "rows.jsonl", rows)})
+        write_lines(tmp_path / "rows.jsonl", rows)
+        return check_job(job, inputs_of(tmp_path, "rows.jsonl"), {})
 
     return run
 
@@ -24,7 +25,7 @@ def teachers(**folders):
 def test_findings_count_rows_agents_and_steps(check):
     rows = [{"prompt": "hi", "agent": "a"}] * 9 + [{"prompt": "longer"}] * 8
     found = check(rows, train={"epochs": 2})
-    assert (found.rows, found.agents, found.steps) == (17, {"a": 9, "default": 8}, 5)
+    assert (found.rows, found.agents, found.sizes.steps) == (17, {"a": 9, "default": 8}, 5)
     assert (found.prompts[0], found.sizes.longest_prompt) == ("<begin>u:hi<turn>a:", 12)
 
 

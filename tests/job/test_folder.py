@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from millrace.errors import Refusal
@@ -12,8 +14,8 @@ def folder(tmp_path):
     return JobFolder(tmp_path)
 
 
-def save(journal, step, write=lambda path: (path / "tensors").touch(), keep=1):
-    journal.save(Progress(step=step, position=8 * step), write, keep)
+def journal(folder):
+    return Journal(Attempt(folder), folder.status())
 
 
 def test_a_superseded_attempt_can_neither_write_nor_delete(folder):
@@ -37,31 +39,25 @@ def test_a_superseded_attempt_can_neither_write_nor_delete(folder):
 
 
 def test_a_new_attempt_cuts_the_histories_at_the_checkpoint_and_shuts_the_old_one_out(folder):
-    with Journal(Attempt(folder)) as old:
+    with journal(folder) as old:
         old.append("metrics.jsonl", [{"step": 1, "loss": float("nan")}])
-        save(old, 1)
+        (saved := folder.path / "checkpoints/step-000001").mkdir(parents=True)
+        progress = old.stamped(Progress(step=1, position=8))
+        (saved / "progress.json").write_text(progress.model_dump_json())
         old.append("metrics.jsonl", [{"step": 2, "from": "old"}])
-        with Journal(Attempt(folder)) as new:
+        with journal(folder) as new:
             old.append("metrics.jsonl", [{"step": 3, "from": "old"}])
             new.append("metrics.jsonl", [{"step": 2}])
     assert (new.start.step, new.start.position) == (1, 8)
     assert read_lines(folder.path / "metrics.jsonl") == [{"step": 1, "loss": None}, {"step": 2}]
 
 
-def test_a_save_that_fails_leaves_the_last_checkpoint(folder):
-    def fill_the_disk(path):
-        (path / "half").touch()
-        raise OSError("no space left")
-
-    with Journal(Attempt(folder)) as journal:
-        save(journal, 1)
-        with pytest.raises(OSError, match="no space"):
-            save(journal, 2, fill_the_disk)
-        assert list(folder.checkpoints()) == [1]
-        assert not list(folder.path.rglob("half"))
-        save(journal, 3, keep=2)
-        save(journal, 4, keep=2)
-    assert list(folder.checkpoints()) == [3, 4]
+def test_an_attempt_at_a_deleted_job_cannot_write_to_a_new_one_with_its_id(folder):
+    old = Attempt(folder)
+    shutil.rmtree(folder.path / "attempts")
+    assert [Attempt(folder).number for _ in range(2)][-1] == old.number
+    with pytest.raises(Superseded):
+        old.write("status.json", "")
 
 
 def test_a_newer_format_is_refused(folder):

@@ -49,7 +49,8 @@ def run(name, folder, ranks, device, resume=None):
         trainer.load(folder / f"{name}-{resume}")
     else:
         trainer.train(batches[0], RATE)
-        trainer.save(folder / f"{name}-{ranks.size}")
+        (saved := folder / f"{name}-{ranks.size}").mkdir(exist_ok=True)
+        trainer.save(saved).result()
     trainer.sleep()
     trainer.wake()
     gradients, means = zip(*(gradients_of(trainer, batch) for batch in batches[1:]), strict=True)

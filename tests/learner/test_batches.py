@@ -9,8 +9,6 @@ import pytest
 
 from millrace.bus.messages import decode_prompt, encode_group
 from millrace.bus.streams import PROMPTS, READY, Consumer, Streams, delete_all_streams
-from millrace.data.order import Order
-from millrace.data.rows import RowFile
 from millrace.job.checks import renderer_for
 from millrace.learner.batches import Batches, Starved
 from millrace.learner.evaluation import evaluate
@@ -18,7 +16,7 @@ from millrace.learner.exchange import Exchange
 from millrace.learner.prompting import Prompter
 from millrace.vocabulary import Group
 from tests import tiny
-from tests.support import job_with, write_lines
+from tests.support import inputs_of, job_with, tables_of, write_lines
 
 OUTCOMES = {"good": (0.0, 1.0), "flat": (1.0, 1.0), "one survivor": (1.0, None), "lost": ()}
 
@@ -34,8 +32,8 @@ class Rig:
             {},
         )
         self.exchange = Exchange(self.streams, [], "learner", self.work)
-        order = Order([RowFile("rows.jsonl", path, None)], seed=0)
-        self.prompter = Prompter(order, renderer_for(job), 2, 500, 1.0)
+        order = tables_of(job, path.parent).training
+        self.prompter = Prompter(order, renderer_for(job, inputs_of(path.parent)), 2, 500, 1.0)
         self.batches = Batches(job, self.prompter, self.exchange, position=0)
 
     def work(self):
@@ -65,7 +63,7 @@ def rig(bus, models, tmp_path):
     def make(rows, outcome=lambda number: OUTCOMES["good"], algorithm="grpo", **train):
         job = job_with(model=str(models()), algorithm=algorithm, train=train)
         lines = [{"prompt": "a" * (1 + 10 * (index % 2))} for index in range(rows)]
-        return Rig(bus, job, write_lines(tmp_path / "rows", lines), outcome)
+        return Rig(bus, job, write_lines(tmp_path / "rows.jsonl", lines), outcome)
 
     return make
 
@@ -124,7 +122,7 @@ def test_the_token_limit_shrinks_to_the_room_that_is_left(rig):
 
 def test_an_evaluation_pools_samples_and_leaves_failures_out(rig):
     running = rig(3, [(1.0, 0.0), (0.0, 0.0), (1.0, None)].__getitem__)
-    line = evaluate(7, running.prompter, running.exchange, threshold=1.0)
+    line, _ = evaluate(7, running.prompter, running.exchange, threshold=1.0)
     expected = {
         "step": 7,
         "rows": 3,

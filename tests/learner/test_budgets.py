@@ -66,7 +66,7 @@ def test_a_newcomer_gets_memory_only_if_it_takes_none_from_others():
 def test_a_model_of_1_7_billion_is_told_to_use_lora_on_16_gb_and_then_fits():
     shape = Shape.of(AutoConfig.for_model("qwen3", **QWEN3_1_7B))
     lengths = {"longest_prompt": 1024, "longest_sample": 2048, "context": 32768}
-    sizes = Sizes(**lengths, student=shape, teachers={}, teacher_lengths={})
+    sizes = Sizes(**lengths, steps=1, agents=[], student=shape, teachers={}, teacher_lengths={})
 
     def budgets(**model):
         needs = Needs(job_with(model={"path": "m"} | model, sampling={"max_tokens": 1024}), sizes)

@@ -21,7 +21,7 @@ def shown(models):
         trace = Trace.of(np.int32([1, 5]), RESPONSE)
         made = tuple(tiny.sample_of(trace, r, text=text, feedback=f) for r, text, f in samples)
         row, algorithm = (
-            Row("rows", 1, 0, "{}", question, "a"),
+            Row("rows", "line 1", "{}", question, "a"),
             algorithm_of({"name": "sdpo"} | settings),
         )
         found = []

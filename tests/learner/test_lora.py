@@ -4,7 +4,7 @@ import torch
 from peft import PeftModel
 
 from millrace.errors import Refusal
-from millrace.models.loading import export
+from millrace.models.export import Exporter, merge_adapter
 from millrace.vocabulary import Lora
 from tests import tiny
 from tests.learner.lessons import TEMPERATURE, lessons_for, trainer_for
@@ -34,7 +34,9 @@ def test_only_the_adapter_trains_and_travels_and_both_exports_agree(models, tmp_
 
     with trainer.companions.reference() as reference:
         start = assert_scores(reference, tiny.plain_model(models(kind)))
-    export(trainer.policy.spec, trainer.gather(), tmp_path / "model", tmp_path / "adapter")
+    spec = trainer.policy.spec
+    Exporter(spec, spec.path).write(trainer.gather(), tmp_path / "adapter")
+    merge_adapter(spec, tmp_path / "adapter", tmp_path / "model")
     trained = assert_scores(trainer.policy, tiny.plain_model(tmp_path / "model"))
     assert_scores(
         trainer.policy,

@@ -13,7 +13,7 @@ from millrace.job.algorithms import PRESETS
 from millrace.learner.lessons import Lesson, by_algorithm, items_of
 from millrace.learner.optimizer import AdamSettings, Optimizer
 from millrace.learner.trainer import Trainer, TrainerSettings
-from millrace.models.loading import export
+from millrace.models.export import Exporter
 from millrace.models.policy import Policy
 from millrace.objectives import sdpo
 from millrace.objectives.advantages import advantages
@@ -222,14 +222,14 @@ def test_a_checkpoint_continues_bit_for_bit(models, tmp_path):
     settings = TrainerSettings(ModelSpec(str(models())), algorithms)
     unbroken, resumed = Trainer(settings, tiny.CPU), Trainer(settings, tiny.CPU)
     unbroken.train(lessons_for(models(), algorithms), RATE)
-    unbroken.save(tmp_path)
+    unbroken.save(tmp_path).result()
     resumed.load(tmp_path)
     for trainer in (unbroken, resumed):
         trainer.train(lessons_for(models(), algorithms, seed=1), RATE)
     for part in ("optimizer", "companions"):
         states = [getattr(trainer, part).state() for trainer in (unbroken, resumed)]
         torch.testing.assert_close(*states, atol=0, rtol=0)
-    assert {t.dtype for t in resumed.companions.state()["ema_0.05"].values()} == {torch.float32}
+    assert {t.dtype for t in resumed.companions.state().values()} == {torch.float32}
 
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
@@ -241,7 +241,7 @@ def test_the_export_is_the_published_version_and_loads_as_it_stands(models, tmp_
         lessons_for(models(), algorithms),
     )
     trainer.train(lessons, RATE)
-    export(spec, trainer.gather(), tmp_path, None)
+    Exporter(spec, spec.path).write(trainer.gather(), tmp_path)
     config = (tmp_path / "config.json").read_text()
     assert json.loads(config)["dtype"] == "bfloat16"
     assert "millrace" not in config

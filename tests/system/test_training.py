@@ -160,7 +160,7 @@ def test_dropped_groups_are_replaced_logged_and_still_counted_in_the_reward(serv
         assert line == run.metrics[-1] or sum(g["fate"] == "trained" for g in groups) == 4
     logs = server.client.logs(run.info.id)
     assert "ZeroDivisionError" in logs
-    assert "reward output: scoring 3" in logs
+    assert "user code printed: scoring 3" in logs
 
 
 def test_a_reward_that_always_fails_stops_the_job_with_its_traceback(server, job_file):
@@ -175,7 +175,7 @@ def test_a_teacher_that_does_not_load_is_refused_before_anything_is_generated(
     (make_model(tmp_path / "teacher") / "model.safetensors").write_bytes(b"torn")
     path = job_file(algorithm="mopd", teachers={"torn": tmp_path / "teacher"}, eval="rows.jsonl")
     run = server.train(path, "refused")
-    assert run.info.error.startswith(f"teachers: model {tmp_path / 'teacher'} does not load")
+    assert run.info.error.startswith("teachers: model ./teacher does not load")
     assert run.evals == run.groups == []
 
 

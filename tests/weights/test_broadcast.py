@@ -13,8 +13,9 @@ from tests.support import until
 
 
 @pytest.fixture
-def publisher():
-    with Publisher("attempt", "secret", "127.0.0.1") as running:
+def publisher(settings):
+    with Publisher("attempt", settings) as running:
+        running.settings = settings
         yield running
 
 
@@ -28,7 +29,7 @@ def versions(count, dtype=torch.bfloat16, share=0.002):
 
 
 def subscriber(publisher, offer=lambda borrow: None):
-    return Subscriber(f"127.0.0.1:{publisher.port}", "attempt", "secret", offer)
+    return Subscriber(publisher.address, "attempt", publisher.settings, offer)
 
 
 def assert_holds(follower, number, tensors):
@@ -38,8 +39,8 @@ def assert_holds(follower, number, tensors):
 
 
 @contextmanager
-def raw_stream(publisher, secret="secret", attempt="attempt", version=None):
-    with grpc.insecure_channel(f"127.0.0.1:{publisher.port}") as channel:
+def raw_stream(publisher, secret="worker-secret", attempt="attempt", version=None):
+    with grpc.insecure_channel(publisher.address) as channel:
         request = wire.SubscribeRequest(attempt=attempt, version=version)
         yield WeightServiceStub(channel).Subscribe(
             request, metadata=[("authorization", f"Bearer {secret}")]

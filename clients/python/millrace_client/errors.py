@@ -2,8 +2,16 @@
 
 
 class ClientError(Exception):
-    """The server cannot be reached, or failed."""
+    """The server failed."""
+
+
+class Unreachable(ClientError):
+    """The server cannot be reached."""
 
 
 class Refused(ClientError):
     """The job or request cannot be taken as written."""
+
+
+class Missing(Refused):
+    """The server has no such job or file."""

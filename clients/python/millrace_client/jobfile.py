@@ -1,21 +1,19 @@
 """Reads a job file: follows `extends`, applies `--set`, and finds the files that it names."""
 
 import json
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent
 
 from millrace_client.errors import Refused
+from millrace_client.paths import Gatherer, Settings, anchored
 
-MAX_BYTES = 2**19
-
-Settings = dict[str, Any]
-Change = Callable[[str], str]
+MAX_BYTES, MAX_NESTING, MAX_VALUES = 2**19, 32, 20_000
 
 
 @dataclass(frozen=True)
@@ -26,34 +24,44 @@ class JobFile:
     files: dict[str, Path]
 
 
-def load_job(path: str | Path, overrides: Sequence[str] = ()) -> JobFile:
-    """Each override is `a.b=value`, with a value in YAML and paths from the current folder."""
+def load_job(path: str | Path, overrides: Sequence[str] = (), send_models: bool = True) -> JobFile:
+    """Each override is `a.b=value`, with a value in YAML and paths from the current folder.
+
+    Unless `send_models`, a model folder is named by its path, for a server on this machine.
+    """
     path = Path(path)
     root = path.parent.resolve()
     settings = _read(path, root, ())
     for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not all(key.split(".")):
-            raise Refused(f"--set {override}: write it as a.b=value")
-        layer = _parse(text, f"--set {key}")
-        for part in reversed(key.strip().split(".")):
-            layer = {part: layer}
-        settings = _merge(settings, _anchor(layer, Path.cwd(), root))
+        settings = _merge(settings, _layer(override, root))
     settings.setdefault("name", path.stem)
-    files: dict[str, Path] = {}
+    gatherer = Gatherer(root, send_models, {})
+    return JobFile(gatherer.gather(settings), gatherer.files)
 
-    def collect(name: str) -> str:
-        files[name] = Path(os.path.normpath(root / name))
-        if not files[name].is_file():
-            raise Refused(f"{path} names {name}, but there is no file {files[name]}")
-        return name
 
-    return JobFile(_map_paths(settings, collect, str), files)
+def amend_job(settings: Settings, overrides: Sequence[str], send_models: bool = True) -> JobFile:
+    """A stored job with overrides. Only the files that those name are sent again."""
+    gatherer = Gatherer(Path.cwd(), send_models, {})
+    for override in overrides:
+        settings = _merge(settings, gatherer.gather(_layer(override, Path.cwd())))
+    return JobFile(settings, gatherer.files)
+
+
+def _layer(override: str, root: Path) -> Settings:
+    key, equals, text = override.partition("=")
+    if not equals or not all(parts := key.strip().split(".")) or len(parts) > MAX_NESTING:
+        raise Refused(f"--set {override}: write it as a.b=value")
+    layer = _parse(text, f"--set {key}")
+    for part in reversed(parts):
+        layer = {part: layer}
+    return anchored(layer, Path.cwd(), root)
 
 
 def _read(path: Path, root: Path, children: tuple[Path, ...]) -> Settings:
     if path.resolve() in children:
         raise Refused(f"{path} extends itself")
+    if len(children) > MAX_NESTING:
+        raise Refused(f"{children[0]} extends more than {MAX_NESTING} files")
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -67,7 +75,7 @@ def _read(path: Path, root: Path, children: tuple[Path, ...]) -> Settings:
     if not isinstance(parent, str | None):
         raise Refused(f"{path}: extends must name one file")
     base = _read(path.parent / parent, root, (*children, path.resolve())) if parent else {}
-    merged: Settings = _merge(base, _anchor(layer, path.parent.resolve(), root))
+    merged: Settings = _merge(base, anchored(layer, path.parent.resolve(), root))
     return merged
 
 
@@ -80,6 +88,7 @@ def _parse(content: str | bytes, place: str) -> Any:
         parts, size = [], 0
         # In parts, so that aliases cannot swell a small file without limit.
         encoder = json.JSONEncoder(default=str, allow_nan=False)
+        _refuse_excess(content, place)
         for part in encoder.iterencode(YAML(typ="safe", pure=True).load(content)):
             parts.append(part)
             if (size := size + len(part)) > MAX_BYTES:
@@ -92,65 +101,28 @@ def _parse(content: str | bytes, place: str) -> Any:
         raise Refused(f"{place} cannot be read as YAML: {error}") from None
 
 
+def _refuse_excess(content: str | bytes, place: str) -> None:
+    """Before anything is built, since merge keys copy what an alias stands for."""
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    values = 0
+    for event in YAML(typ="safe", pure=True).parse(content):
+        if isinstance(event, CollectionStartEvent):
+            opened.append((event.anchor, values))
+        elif isinstance(event, CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = values - before
+        values += sizes.get(event.anchor, 1) if isinstance(event, AliasEvent) else 1
+        if len(opened) > MAX_NESTING:
+            raise Refused(f"{place} is nested more than {MAX_NESTING} deep")
+        if values > MAX_VALUES:
+            raise Refused(f"{place} has over {MAX_VALUES:,} values, with its aliases spelt out")
+
+
 def _merge(base: Any, over: Any, place: tuple[str, ...] = ()) -> Any:
     """Mappings merge; anything else replaces. A shorthand under a mapping is spelt out first."""
     if isinstance(over, dict) and isinstance(base, str) and place:
-        base = {{"algorithm": "name", "eval": "data"}.get(place[-1], "path"): base}
+        base = {{"algorithm": "name", "reward": "use"}.get(place[-1], "path"): base}
     if not (isinstance(over, dict) and isinstance(base, dict)):
         return over
     return base | {key: _merge(base.get(key), value, (*place, key)) for key, value in over.items()}
-
-
-def _anchor(layer: Settings, folder: Path, root: Path) -> Settings:
-    """Rewrites paths given from `folder`: files to be from `root`, model folders to be absolute."""
-
-    def file(name: str) -> str:
-        return os.path.relpath(folder / os.path.expanduser(name), root)
-
-    def model(name: str) -> str:
-        path = folder / os.path.expanduser(name)
-        local = name.startswith((".", "/", "~")) or (bool(name) and os.path.isdir(path))
-        return os.path.abspath(path) if local else name
-
-    return _map_paths(layer, file, model)
-
-
-def _map_paths(settings: Settings, file: Change, model: Change) -> Settings:
-    """Applies a change to every path in the settings. What is malformed is left for the server."""
-
-    def at(value: Any, /, **changes: Callable[[Any], Any]) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return value | {key: change(value[key]) for key, change in changes.items() if key in value}
-
-    def each(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return lambda named: (
-            at(named, **dict.fromkeys(named, change)) if isinstance(named, dict) else named
-        )
-
-    def path(change: Change) -> Callable[[Any], Any]:
-        return lambda value: (
-            change(value) if isinstance(value, str) else at(value, path=path(change))
-        )
-
-    def sources(value: Any) -> Any:
-        return list(map(path(file), value)) if isinstance(value, list) else path(file)(value)
-
-    def code(value: Any) -> Any:
-        module, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
-        return f"{file(module)}:{name}" if module.endswith(".py") else value
-
-    def algorithm(value: Any) -> Any:
-        return at(value, estimator=code, surrogate=code)
-
-    mapped: Settings = at(
-        settings,
-        model=path(model),
-        teachers=each(path(model)),
-        data=sources,
-        eval=lambda value: file(value) if isinstance(value, str) else at(value, data=sources),
-        reward=code,
-        algorithm=algorithm,
-        agents=each(lambda agent: at(agent, reward=code, algorithm=algorithm)),
-    )
-    return mapped

@@ -1,71 +1,100 @@
 """The api: the REST interface, health and metrics, and job files for the workers."""
 
+import errno
 from importlib.metadata import version
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
-from prometheus_client import CONTENT_TYPE_LATEST, Gauge, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from redis import RedisError
+from starlette.requests import ClientDisconnect
 
+from millrace.api.gauges import Gauges
 from millrace.api.guard import Guard
+from millrace.api.overview import Overview
 from millrace.api.routes import Backend, Folder, router
-from millrace.api.submissions import Conflict, Submissions
+from millrace.api.submissions import QueueFull, Submissions
 from millrace.bus.connection import Bus
 from millrace.errors import Refusal
-from millrace.job.folder import STATES
+from millrace.job.folder import Conflict, Superseded
 from millrace.job.storage import Storage
 from millrace.settings import Settings
 
-JOBS = Gauge("millrace_jobs", "Jobs in the storage folder", ["state"])
-
 
 def serve(settings: Settings) -> None:
-    port = 8000 if settings.port is None else settings.port
     uvicorn.run(
-        create_app(settings), host=settings.bind, port=port, log_config=None, access_log=False
+        create_app(settings),
+        host=settings.bind,
+        port=8000 if settings.port is None else settings.port,
+        ssl_certfile=settings.tls_cert_file,
+        ssl_keyfile=settings.tls_key_file,
+        timeout_graceful_shutdown=5,  # event streams never end by themselves
+        log_config=None,
+        access_log=False,
     )
 
 
 def create_app(settings: Settings) -> FastAPI:
-    storage, bus = Storage(settings.storage), Bus.connect(settings, retries=1)
+    settings.tokens()
+    storage, bus = Storage(settings.storage), Bus.connect(settings, patient=False)
     app = FastAPI(title="Millrace", version=version("millrace"), docs_url=None, redoc_url=None)
-    app.add_middleware(Guard, settings.secret("token"), settings.secret("worker_secret"))
+    app.add_middleware(Guard, settings)
     storage.create()
-    app.state.backend = Backend(storage, Submissions(storage), bus)
+    overview = Overview(storage, bus, settings.stall_seconds)
+    app.state.backend = backend = Backend(storage, Submissions(storage), overview, bus)
     app.include_router(router)
-
-    @app.exception_handler(Refusal)
-    def refuse(request: Request, error: Refusal) -> JSONResponse:
-        detail = str(error).encode(errors="replace").decode()
-        return JSONResponse({"detail": detail}, 409 if isinstance(error, Conflict) else 422)
-
-    @app.exception_handler(RedisError)
-    def unavailable(request: Request, error: RedisError) -> JSONResponse:
-        return JSONResponse({"detail": f"Redis cannot be used: {error}"}, 503)
+    for kind in (
+        Refusal,
+        Superseded,
+        RequestValidationError,
+        RedisError,
+        OSError,
+        ClientDisconnect,
+    ):
+        app.add_exception_handler(kind, _answer)
 
     @app.get("/worker/{id}/{digest}", include_in_schema=False)
     def job_file(folder: Folder, digest: str) -> FileResponse:
-        if digest not in folder.manifest().files.values():
+        if digest not in folder.manifest().files.values() or not folder.input(digest).is_file():
             raise HTTPException(404, "the job has no such file")
         return FileResponse(folder.input(digest))
 
     @app.get("/healthz", response_class=PlainTextResponse)
-    def healthz() -> str:
+    async def healthz() -> str:
+        """The process is alive."""
         return "OK"
 
     @app.get("/readyz", response_class=PlainTextResponse)
     def readyz() -> Response:
-        fault = bus.fault()
-        return PlainTextResponse(
-            f"Redis cannot be used: {fault}" if fault else "OK", 503 if fault else 200
+        """Redis can be used, too."""
+        return (
+            PlainTextResponse("Redis cannot be used", 503)
+            if bus.fault()
+            else PlainTextResponse("OK")
         )
 
     @app.get("/metrics", response_class=PlainTextResponse)
     def metrics() -> Response:
-        states = [folder.status().state for folder in storage.jobs()]
-        for state in STATES:
-            JOBS.labels(state).set(states.count(state))
-        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+        """For Prometheus."""
+        page = generate_latest() + generate_latest(Gauges(backend))
+        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return app
+
+
+def _answer(request: Request, error: Exception) -> JSONResponse:
+    status, detail = 422, str(error)
+    if isinstance(error, RequestValidationError):
+        faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        detail = "\n".join(faults)
+    elif isinstance(error, RedisError):
+        status, detail = 503, f"Redis cannot be used: {error}"
+    elif isinstance(error, Superseded | FileNotFoundError):
+        status, detail = 409, "the job or one of its files changed meanwhile; try again"
+    elif isinstance(error, OSError) and error.errno != errno.ENAMETOOLONG:
+        status, detail = 507, f"the storage folder cannot be written: {error.strerror}"
+    elif isinstance(error, Conflict | QueueFull):
+        status = 409 if isinstance(error, Conflict) else 429
+    return JSONResponse({"detail": detail[:20_000].encode(errors="replace").decode()}, status)

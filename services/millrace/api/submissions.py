@@ -1,32 +1,51 @@
 """Putting a job into the queue, for the first time or again."""
 
+import hashlib
+import json
+import os
+import re
 import secrets
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from millrace.api.resuming import fixed_settings, refuse_changes
+from millrace.data.rows import nesting
 from millrace.errors import Refusal
 from millrace.job.checks import Findings, check_job
-from millrace.job.folder import Attempt, JobFolder, Manifest, Status
+from millrace.job.folder import Attempt, Conflict, JobFolder, Manifest, Status
+from millrace.job.inputs import MODEL_FILE, Inputs, digest_of
 from millrace.job.schema import Job, parse_job
+from millrace.job.section import Location
 from millrace.job.storage import Storage
+
+MAX_QUEUED, MAX_FILES, MAX_NESTING = 1000, 5000, 32
 
 
 class Submission(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    job: dict[str, Any]
-    files: dict[str, str] = {}  # the digest of the upload for each path that the job names
-    id: str | None = None
+    job: dict[str, Any] = Field(description="The settings of a job file.")
+    files: dict[Location, str] = Field(
+        {}, max_length=MAX_FILES, description="The upload's digest for each path in the job."
+    )
+    id: str | None = Field(None, description="Up to 64 letters, digits, - and _.")
+
+    @model_validator(mode="after")
+    def _storable(self) -> Self:
+        if nesting(self.job) > MAX_NESTING:
+            raise ValueError(f"the job is nested more than {MAX_NESTING} deep")
+        json.dumps([self.job, self.files, self.id], ensure_ascii=False, allow_nan=False).encode()
+        return self
 
 
-class Conflict(Refusal):
-    """The job's state does not allow it."""
+class QueueFull(Refusal):
+    pass
 
 
 class Submissions:
@@ -34,104 +53,162 @@ class Submissions:
         self._storage = storage
         self._writing = threading.Lock()
 
-    def submit(self, submission: Submission) -> JobFolder:
+    def submit(self, submission: Submission, owner: str, key: str | None = None) -> JobFolder:
+        """The same `key` from the same owner gives the same job again."""
+        request = (_digest([owner, key]), _digest(submission.model_dump())) if key else None
         fresh = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
-        folder = self._storage.folder(submission.id or fresh)
-        job = parse_job(submission.job)
-        files = self._locate(job, submission.files, folder)
-        findings = check_job(job, files)
-        with self._writing:
-            folder.path.mkdir(exist_ok=True)
-            if any(folder.path.iterdir()):
-                raise Conflict(f"job {folder.path.name} exists already")
-            _store(folder, job, files, findings, step=0)
+        folder, job = self._storage.folder(submission.id or fresh), parse_job(submission.job)
+        if earlier := self._admit(folder, request):
+            return earlier
+        self._storage.sweep()
+        with self._storage.scratch() as scratch:
+            inputs = self._inputs(job, submission.files, folder, scratch)
+            findings = check_job(job, inputs, {})
+            with self._writing:
+                if earlier := self._admit(folder, request):
+                    return earlier
+                folder.path.mkdir(exist_ok=True)
+                folder.beginning.touch()
+                _store(folder, job, inputs, findings, Status(), owner, request)
+                folder.beginning.unlink()
         return folder
 
     def resume(self, folder: JobFolder, changed: Submission | None) -> None:
         """Queues the job again, from its newest checkpoint and with any changed settings."""
-        before, stored = folder.job(), folder.manifest().files
+        before, stored = folder.job(), folder.manifest()
         job = parse_job(changed.job) if changed else folder.job()
-        pinned = {model.path: model.revision for model in (before.model, *before.teachers.values())}
-        for model in (job.model, *job.teachers.values()):
+        self._require_ended(folder)
+        self._require_room()
+        pinned = {model.path: model.revision for model in before.models}
+        for model in job.models:
             model.revision = model.revision or pinned.get(model.path)
-        files = self._locate(job, stored | (changed.files if changed else {}), folder)
-        findings = check_job(job, files)
-        with self._writing:
-            status, digests = folder.status(), {name: path.name for name, path in files.items()}
-            if not status.ended:
-                raise Conflict(f"job {folder.path.name} is {status.state}; cancel it first")
-            if status.state == "done" and (job.model_dump(), digests) == (
-                before.model_dump(),
-                stored,
-            ):
-                return
-            step = max(folder.checkpoints(), default=0)
-            if not step and (folder.path / "model").exists():
-                raise Refusal(
-                    "the job has a model but no checkpoint, so starting again would replace it. "
-                    "Start a new job, in another folder."
-                )
-            if step:
-                _refuse_changes(_fixed(before, stored), _fixed(job, digests))
-            if job.train.steps and job.train.steps < step:
-                raise Refusal(f"train.steps: the job has a checkpoint at step {step} already")
-            _store(folder, job, files, findings, step)
+        known = {key: each for key, each in stored.tables.items() if folder.input(each).exists()}
+        with self._storage.scratch() as scratch:
+            files = _merged(job, stored.files, changed.files if changed else {})
+            inputs = self._inputs(job, files, folder, scratch)
+            findings = check_job(job, inputs, known)
+            with self._writing:
+                status, step = self._require_ended(folder), max(folder.checkpoints(), default=0)
+                same = (job.model_dump(), inputs.digests) == (before.model_dump(), stored.files)
+                if status.state == "done" and same and findings.model == stored.model:
+                    return
+                if not step and (folder.path / "model").exists():
+                    raise Refusal(
+                        "the job has a model but no checkpoint, so starting again would replace "
+                        "it. Start a new job, in another folder."
+                    )
+                if step:
+                    earlier = Inputs(stored.files, folder.input, scratch)
+                    refuse_changes(
+                        fixed_settings(before, earlier, stored.tables, stored.model),
+                        fixed_settings(job, inputs, findings.tables, findings.model),
+                    )
+                if findings.sizes.steps < step and job.train.steps is not None:
+                    raise Refusal(f"train.steps: the job has a checkpoint at step {step} already")
+                status = Status(step=step, best=status.best)
+                _store(folder, job, inputs, findings, status, stored.owner, stored.request)
 
-    def _locate(self, job: Job, digests: Mapping[str, str], folder: JobFolder) -> dict[str, Path]:
-        files = {}
-        for name in (name for name in job.files if name in digests):
-            places = self._storage.upload(digests[name]), folder.input(digests[name])
+    def delete(self, folder: JobFolder) -> None:
+        with self._writing:
+            self._require_ended(folder)
+            self._storage.delete(folder)
+
+    def _admit(self, folder: JobFolder, request: tuple[str, str] | None) -> JobFolder | None:
+        """The job that an earlier try made, or else None if there is room for this one."""
+        for earlier, manifest, _ in self._storage.jobs() if request else ():
+            if request and manifest.request and manifest.request[0] == request[0]:
+                if manifest.request != request:
+                    raise Conflict(f"that key was used for another job, {earlier.path.name}")
+                return earlier
+        if not folder.vacant:
+            raise Conflict(f"job {folder.path.name} exists already")
+        self._require_room()
+        return None
+
+    def _require_room(self) -> None:
+        if len(self._storage.queue()) >= MAX_QUEUED:
+            raise QueueFull(f"{MAX_QUEUED} jobs are queued, which is the most; cancel some or wait")
+
+    def _require_ended(self, folder: JobFolder) -> Status:
+        if not (status := folder.status()).ended:
+            raise Conflict(f"job {folder.path.name} is {status.state}; pause or cancel it first")
+        return status
+
+    def _inputs(
+        self, job: Job, digests: Mapping[str, str], folder: JobFolder, scratch: Path
+    ) -> Inputs:
+        """Of those that were sent, the ones that the job can use; and earlier jobs' models."""
+        paths: dict[str, Path] = {}
+        sent = Inputs(digests, paths.__getitem__, scratch)
+        names = [*job.files, *sent.code_names(job)]
+        names += [f"{m.path}/{name}" for m in job.models for name in sent.model_files(m.path)]
+        used = {name: digests[name] for name in names if name in digests}
+        for name, digest in used.items():
+            places = self._storage.upload(digest), folder.input(digest)
             if not (found := [path for path in places if path.is_file()]):
                 raise Refusal(f"{name} has not been uploaded; POST it to /v1/files first")
-            files[name] = found[0]
-        return files
+            paths[digest] = found[-1]
+        for model in (model for model in job.models if not sent.model_files(model.path)):
+            for path in self._earlier_model(model.path):
+                paths[digest := digest_of(path)], used[f"{model.path}/{path.name}"] = path, digest
+        return Inputs(used, lambda digest: paths.get(digest) or folder.input(digest), scratch)
+
+    def _earlier_model(self, name: str) -> list[Path]:
+        if not (parts := re.fullmatch(r"job:([^@]*)(?:@(\d{1,10}))?", name)):
+            return []
+        if not (earlier := self._storage.folder(parts[1])).holds_job:
+            raise Refusal(f"model {name}: there is no such job")
+        try:
+            weights = earlier.weights(int(parts[2]) if parts[2] else None)
+        except Conflict as error:
+            raise Refusal(f"model {name}: {error}") from None
+        if weights.name != "model":
+            raise Refusal(f"model {name}: that checkpoint has an adapter only; leave out the step")
+        return [path for path in weights.iterdir() if MODEL_FILE.fullmatch(path.name)]
+
+
+def _merged(job: Job, stored: Mapping[str, str], sent: Mapping[str, str]) -> dict[str, str]:
+    """A model folder that is sent again replaces the stored one whole."""
+    fresh = tuple(f"{m.path}/" for m in job.models if f"{m.path}/config.json" in sent)
+    return {name: each for name, each in stored.items() if not name.startswith(fresh)} | {**sent}
 
 
 def _store(
-    folder: JobFolder, job: Job, files: Mapping[str, Path], findings: Findings, step: int
+    folder: JobFolder,
+    job: Job,
+    inputs: Inputs,
+    findings: Findings,
+    status: Status,
+    owner: str,
+    request: tuple[str, str] | None,
 ) -> None:
-    """Inputs are copied in, so that the folder alone is enough to resume."""
-    folder.cancellation.touch()  # keeps the learner away until all is written
+    """Inputs are put in the folder, so that it is enough to resume from."""
     attempt = Attempt(folder)
-    for path in files.values():
-        if not folder.input(path.name).exists():
-            with attempt.stage(f"inputs/{path.name}") as staged:
-                shutil.copyfile(path, staged)
-    attempt.set_job(job)
+    files = {digest: inputs.locate(digest) for digest in inputs.digests.values()}
+    files |= {digest: inputs.scratch / digest for digest in findings.tables.values()}
+    for digest, path in files.items():
+        if not folder.input(digest).exists():
+            with attempt.stage(f"inputs/{digest}") as staged:
+                try:
+                    os.link(path, staged)
+                except OSError:  # another disk
+                    shutil.copyfile(path, staged)
     manifest = Manifest(
         name=job.name,
-        sizes=findings.sizes,
+        owner=owner,
         submitted=time.time(),
-        files={name: path.name for name, path in files.items()},
+        request=request,
+        files=dict(inputs.digests),
+        tables=findings.tables,
+        model=findings.model,
+        sizes=findings.sizes,
     )
-    attempt.set_status(Status(step=step, steps=findings.steps, notes=findings.notes))
-    attempt.write("folder.json", manifest.model_dump_json())
-    folder.cancellation.unlink()
+    status.steps, status.notes = findings.sizes.steps, findings.notes
+    attempt.commit(job, manifest, status)
+    for path in folder.path.glob("inputs/*"):
+        if path.name not in files:
+            path.unlink()
 
 
-def _fixed(job: Job, digests: Mapping[str, str]) -> dict[str, Any]:
-    """What a checkpoint depends on. Every other setting takes effect on resume."""
-    return {
-        "seed": job.seed,
-        "model": job.model.model_dump(exclude={"compute_dtype", "trust_remote_code"}),
-        "data": [(source.path, source.agent, digests[source.path]) for source in job.data],
-        "train": {"shuffle": job.train.shuffle},
-        "algorithm": job.algorithm,
-        "agents": {n: {"algorithm": a.algorithm} for n, a in job.agents.items() if a.algorithm},
-    }
-
-
-def _refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
-    if changed := list(_differences(before, after, "")):
-        raise Refusal(
-            f"{', '.join(changed)}: cannot change once the job has a checkpoint. "
-            "Start a new job, in another folder."
-        )
-
-
-def _differences(before: Any, after: Any, place: str) -> Iterator[str]:
-    if isinstance(before, dict) and isinstance(after, dict):
-        for key in {**before, **after}:
-            yield from _differences(before.get(key), after.get(key), f"{place}.{key}")
-    elif before != after:
-        yield place[1:]
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -8,16 +8,16 @@ from pydantic import BaseModel
 from millrace.bus.connection import Bus
 from millrace.vocabulary import Role
 
-LAPSE_SECONDS = 10
 _MAX_LOG_LINES = 10_000
 _HOLD = """
 local holder = redis.call('GET', KEYS[1])
 if holder and holder ~= ARGV[1] then return 0 end
-redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 if ARGV[3] == '' then redis.call('DEL', KEYS[2])
-else redis.call('SET', KEYS[2], ARGV[3], 'EX', ARGV[2]) end
+else redis.call('SET', KEYS[2], ARGV[3], 'PX', ARGV[2]) end
 return 1
 """
+_RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1], KEYS[2]) end"
 
 
 class Device(BaseModel):
@@ -42,6 +42,7 @@ class Record(BaseModel):
     job: dict[str, Any]
     files: dict[str, str]
     weights: str  # the learner's gRPC address
+    weights_tls: bool = False
     placement: dict[str, list[str]] = {}  # the workers that host each teacher instance
     sizes: dict[str, Any] = {}
     budgets: dict[str, Budget] = {}  # a worker loads nothing until it has one
@@ -55,9 +56,10 @@ class Heartbeat(BaseModel):
     pool: str | None = None
     monitor: str = ""
     attempt: str | None = None
-    state: Literal["idle", "loading", "ready", "refused"] = "idle"
+    state: Literal["idle", "loading", "ready", "draining", "refused"] = "idle"
     models: list[str] = []
     error: str | None = None
+    work: dict[str, int] = {}  # how much it has in hand, by what is being done with it
     seen: float = 0.0  # on Redis's clock
 
     def can_split(self, ways: int) -> bool:
@@ -69,27 +71,33 @@ class Board:
     def __init__(self, bus: Bus) -> None:
         self._bus, self._redis = bus, bus.redis
         self._hold = bus.redis.register_script(_HOLD)
+        self._lease, self._kept = [bus.key("lease"), bus.key("record")], round(60 + bus.lapse)
 
     def hold(self, learner: str, record: Record | None) -> bool:
         """Takes or renews the lease and sets the record, unless another learner holds it."""
-        keys = [self._bus.key("lease"), self._bus.key("record")]
-        return bool(
-            self._hold(keys, [learner, LAPSE_SECONDS, record.model_dump_json() if record else ""])
-        )
+        stored = record.model_dump_json() if record else ""
+        return bool(self._hold(self._lease, [learner, round(1000 * self._bus.lapse), stored]))
 
-    def record(self) -> Record | None:
-        stored = self._redis.get(self._bus.key("record"))
-        return Record.model_validate_json(stored) if stored else None
+    def release(self, learner: str) -> None:
+        self._redis.eval(_RELEASE, 2, *self._lease, learner)
+
+    def read(self) -> tuple[bool, Record | None]:
+        """Whether a learner holds the lease, and its record."""
+        holder, stored = self._redis.mget(self._lease)
+        return holder is not None, Record.model_validate_json(stored) if stored else None
+
+    def forget(self, worker: str) -> None:
+        self._redis.hdel(self._bus.key("workers"), worker)
 
     def beat(self, heartbeat: Heartbeat) -> None:
         stamped = heartbeat.model_copy(update={"seen": self._now()})
         key, pipeline = self._bus.key("workers"), self._redis.pipeline()
         pipeline.hset(key, heartbeat.id, stamped.model_dump_json())
-        pipeline.expire(key, 6 * LAPSE_SECONDS).execute()
+        pipeline.expire(key, self._kept).execute()
 
     def workers(self) -> list[Heartbeat]:
         """The live ones, by id. The others are forgotten."""
-        key, oldest = self._bus.key("workers"), self._now() - LAPSE_SECONDS
+        key, oldest = self._bus.key("workers"), self._now() - self._bus.lapse
         known = [Heartbeat.model_validate_json(each) for each in self._redis.hvals(key)]
         if dead := [worker.id for worker in known if worker.seen < oldest]:
             self._redis.hdel(key, *dead)
@@ -98,7 +106,7 @@ class Board:
     def send_logs(self, attempt: str, role: Role, lines: Sequence[str]) -> None:
         key, pipeline = self._bus.key("attempt", attempt, "logs"), self._redis.pipeline()
         pipeline.rpush(key, *(f"{role} {line}".encode(errors="replace") for line in lines))
-        pipeline.ltrim(key, -_MAX_LOG_LINES, -1).expire(key, 6 * LAPSE_SECONDS).execute()
+        pipeline.ltrim(key, -_MAX_LOG_LINES, -1).expire(key, self._kept).execute()
 
     def take_logs(self, attempt: str) -> list[tuple[str, str]]:
         """Each line with the role of the worker that sent it."""

@@ -15,19 +15,23 @@ from millrace.settings import Settings
 class Bus:
     redis: Any  # redis-py annotates each reply as a union of every protocol and mode
     namespace: str
+    lapse: float = 10.0  # the seconds of silence after which a process counts as dead
 
     @classmethod
-    def connect(cls, settings: Settings, retries: int = 120) -> "Bus":
-        """By default a command rides out a minute without Redis before it raises."""
+    def connect(cls, settings: Settings, patient: bool = True) -> "Bus":
+        """A patient client's commands wait until Redis is back; another's fail within seconds."""
+        url = urlsplit(settings.redis_url)
+        secure = {"ssl_ca_certs": settings.tls_ca_file} if url.scheme == "rediss" else {}
         client = Redis.from_url(
             settings.redis_url,
-            password=urlsplit(settings.redis_url).password or settings.secret("redis_password"),
+            password=url.password or settings.secret("redis_password"),
             protocol=2,
-            socket_timeout=15,  # above the longest blocking read
+            socket_timeout=8 if patient else 2,  # above the longest blocking read
             socket_connect_timeout=2,
-            retry=Retry(ConstantBackoff(0.5), retries),
+            retry=Retry(ConstantBackoff(0.25), -1 if patient else 1),
+            **secure,
         )
-        return cls(client, settings.namespace)
+        return cls(client, settings.namespace, settings.lapse_seconds)
 
     def key(self, *parts: str) -> str:
         return ":".join((self.namespace, *parts))

@@ -7,7 +7,18 @@ import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from millrace.bus.v1 import messages_pb2 as wire
-from millrace.vocabulary import Finish, Group, Prompt, Sample, Ticket, Trace
+from millrace.vocabulary import (
+    MAX_GROUP_SIZE,
+    MAX_TOKENS,
+    Finish,
+    Group,
+    Ids,
+    Mishap,
+    Prompt,
+    Sample,
+    Ticket,
+    Trace,
+)
 
 
 def encode_prompt(prompt: Prompt) -> bytes:
@@ -19,6 +30,7 @@ def encode_prompt(prompt: Prompt) -> bytes:
         max_tokens=prompt.max_tokens,
         temperature=prompt.temperature,
         oldest_version=prompt.oldest_version,
+        chat=prompt.chat,
     ).SerializeToString()
 
 
@@ -26,15 +38,20 @@ def decode_prompt(ticket: Ticket, body: bytes) -> Prompt:
     _parse(message := wire.Prompt(), body)
     if not (message.tokens and message.samples and message.max_tokens):
         raise ValueError("the prompt asks for nothing")
+    if message.samples > MAX_GROUP_SIZE or message.max_tokens > MAX_TOKENS:
+        raise ValueError("the prompt asks for too much")
+    if not 0 <= message.temperature < math.inf:
+        raise ValueError("the prompt has no valid temperature")
     return Prompt(
         ticket=ticket,
         agent=message.agent,
         row=message.row,
-        tokens=np.frombuffer(message.tokens, np.int32),
+        tokens=_ids(message.tokens),
         samples=message.samples,
         max_tokens=message.max_tokens,
         temperature=message.temperature,
         oldest_version=message.oldest_version,
+        chat=message.chat,
     )
 
 
@@ -47,6 +64,8 @@ def encode_group(group: Group) -> bytes:
 
 def decode_group(ticket: Ticket, body: bytes) -> Group:
     _parse(message := wire.Group(), body)
+    if len(message.samples) > MAX_GROUP_SIZE:
+        raise ValueError("the group has too many samples")
     samples = tuple(map(_decode_sample, message.samples))
     return Group(ticket, message.agent, samples, message.error or None)
 
@@ -65,6 +84,7 @@ def _encode_sample(sample: Sample) -> wire.Sample:
         feedback=_utf8(sample.feedback),
         extra={_utf8(name) or "": value for name, value in sample.extra.items()},
         teacher_logprobs=None if teacher is None else teacher.tobytes(),
+        mishap=sample.mishap or "",
     )
 
 
@@ -72,17 +92,18 @@ def _decode_sample(message: wire.Sample) -> Sample:
     taught = message.HasField("teacher_logprobs")
     sample = Sample(
         traces=tuple(
-            Trace(np.frombuffer(trace.tokens, np.int32), np.frombuffer(trace.chosen, np.uint8) > 0)
+            Trace(_ids(trace.tokens), np.frombuffer(trace.chosen, np.uint8) > 0)
             for trace in message.traces
         ),
         logprobs=np.frombuffer(message.logprobs, np.float32),
-        versions=np.frombuffer(message.versions, np.int32),
+        versions=_ids(message.versions),
         finish=cast(Finish, message.finish),
         text=message.text,
         reward=message.reward if message.HasField("reward") else None,
         feedback=message.feedback if message.HasField("feedback") else None,
         extra=dict(message.extra),
         teacher_logprobs=np.frombuffer(message.teacher_logprobs, np.float32) if taught else None,
+        mishap=cast(Mishap, message.mishap) or None,
     )
     chosen = sum(int(trace.chosen.sum()) for trace in sample.traces)
     arrays = (sample.logprobs, sample.versions, sample.teacher_logprobs)
@@ -95,6 +116,12 @@ def _decode_sample(message: wire.Sample) -> Sample:
     if sample.finish not in get_args(Finish) or not math.isfinite(sample.reward or 0):
         raise ValueError("a sample has no valid finish reason or reward")
     return sample
+
+
+def _ids(raw: bytes) -> Ids:
+    if ((ids := np.frombuffer(raw, np.int32)) < 0).any():
+        raise ValueError("a token or version is negative")
+    return ids
 
 
 def _parse(message: Message, body: bytes) -> None:

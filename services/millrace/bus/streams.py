@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 PROMPTS, READY = "prompts", "ready"
 MAX_TRIES = 5
+_SHARED_TRIES = 2
+_GONE = ("NOGROUP", "UNBLOCKED")  # the attempt has ended, or Redis has lost its streams
 _GROUP = "workers"
 # Whoever acknowledges first writes the result, and no result brings an ended attempt back.
 _FINISH = """
@@ -46,7 +48,8 @@ class Streams:
         """Makes the streams that are missing, and says whether any was."""
         missing = [name for name in names if not self.bus.redis.exists(self.key(name))]
         for name in missing:
-            self.bus.redis.xgroup_create(self.key(name), _GROUP, id="0", mkstream=True)
+            with _unless("BUSYGROUP"):  # the command was sent again after a lost reply
+                self.bus.redis.xgroup_create(self.key(name), _GROUP, id="0", mkstream=True)
         return bool(missing)
 
     def issue(self, prompts: Sequence[Prompt]) -> None:
@@ -77,7 +80,10 @@ class Claim(Generic[M]):
 
 
 class Consumer(Generic[M]):
-    """Reads one stream. A claim lapses, and goes to another worker, unless it is renewed."""
+    """Reads one stream. A claim lapses, and goes to another worker, unless it is renewed.
+
+    After two tries an entry is worked on alone, so one that kills its worker spends no other's.
+    """
 
     def __init__(
         self,
@@ -85,13 +91,13 @@ class Consumer(Generic[M]):
         name: str,
         worker: str,
         decode: Callable[[Ticket, bytes], M],
-        lapse_seconds: float = 10.0,
     ) -> None:
         self._streams, self._name, self._worker, self._decode = streams, name, worker, decode
         self._redis, self._key = streams.bus.redis, streams.key(name)
         self._finish = self._redis.register_script(_FINISH)
-        self._lapse = round(lapse_seconds * 1000)
+        self._lapse = round(streams.bus.lapse * 1000)
         self._held: set[bytes] = set()
+        self._suspect: bytes | None = None
         self._next_reclaim = 0.0
 
     @contextmanager
@@ -102,8 +108,11 @@ class Consumer(Generic[M]):
     def take(self, count: int, wait: float = 0.0) -> list[Claim[M]]:
         """Lapsed entries first, else new ones. Those that cannot be worked on are set aside."""
         entries: list[tuple[bytes, dict[bytes, bytes], int]] = []
-        with _unless_gone(pause=wait):
-            entries = self._reclaim(count) or self._read(count, wait)
+        with _unless(*_GONE, pause=wait):
+            if (reclaimed := self._reclaim(count)) is None:
+                time.sleep(min(wait, 0.02))
+            else:
+                entries = reclaimed or self._read(count, wait)
         claims = []
         for entry, fields, tries in entries:
             try:
@@ -141,13 +150,14 @@ class Consumer(Generic[M]):
         if claim.tries >= MAX_TRIES:
             self._set_aside(claim.entry, claim.ticket, error)
             return
-        log.warning("group %d will be tried again: %s", claim.ticket.number, error)
+        number = claim.ticket.number
+        log.warning("group %d will be tried again: %s", number, error, extra={"group": number})
         self._held.discard(claim.entry)
         self._touch([claim.entry], idle=self._lapse)
 
     def _set_aside(self, entry: bytes, ticket: Ticket, reason: str) -> None:
         error = f"set aside from {self._name}: {reason}"
-        log.error("group %d was %s", ticket.number, error)
+        log.error("group %d was %s", ticket.number, error, extra={"group": ticket.number})
         self.finish(entry, READY, Group(ticket, error=error))
 
     def _read(self, count: int, wait: float) -> list[tuple[bytes, dict[bytes, bytes], int]]:
@@ -155,7 +165,10 @@ class Consumer(Generic[M]):
         reply = self._redis.xreadgroup(_GROUP, self._worker, {self._key: ">"}, count, block)
         return [(entry, fields, 1) for _, entries in reply for entry, fields in entries]
 
-    def _reclaim(self, count: int) -> list[tuple[bytes, dict[bytes, bytes], int]]:
+    def _reclaim(self, count: int) -> list[tuple[bytes, dict[bytes, bytes], int]] | None:
+        """None while the worker must take nothing, for the sake of an entry that runs alone."""
+        if self._suspect in self._held:
+            return None
         if time.monotonic() < self._next_reclaim:
             return []
         lapsed = self._redis.xpending_range(self._key, _GROUP, "-", "+", count, idle=self._lapse)
@@ -163,13 +176,17 @@ class Consumer(Generic[M]):
             self._next_reclaim = time.monotonic() + self._lapse / 20_000
             return []
         tries = {pending["message_id"]: pending["times_delivered"] + 1 for pending in lapsed}
+        if suspects := [entry for entry in tries if tries[entry] > _SHARED_TRIES]:
+            if self._held:
+                return None
+            self._suspect, tries = suspects[0], {suspects[0]: tries[suspects[0]]}
         won = self._redis.xclaim(self._key, _GROUP, self._worker, self._lapse, list(tries))
         return [(entry, fields, tries[entry]) for entry, fields in won]
 
     def _touch(self, entries: list[bytes], idle: int) -> None:
         """Sets how long entries seem to have been idle, without counting a try."""
         if entries:
-            with _unless_gone():
+            with _unless(*_GONE):
                 self._redis.xclaim(
                     self._key, _GROUP, self._worker, 0, entries, idle=idle, justid=True
                 )
@@ -181,11 +198,10 @@ def _fields(ticket: Ticket, body: bytes) -> dict[str, int | bytes]:
 
 
 @contextmanager
-def _unless_gone(pause: float = 0.0) -> Iterator[None]:
-    """A stream vanishes when its attempt ends or Redis restarts; the learner deals with both."""
+def _unless(*codes: str, pause: float = 0.0) -> Iterator[None]:
     try:
         yield
     except ResponseError as error:
-        if not str(error).startswith(("NOGROUP", "UNBLOCKED")):
+        if not str(error).startswith(codes):
             raise
         time.sleep(pause)

@@ -39,9 +39,9 @@ return first == me
 class Turns:
     """The threads of one process share its turn."""
 
-    def __init__(self, bus: Bus, device: str, worker: str, lapse_seconds: float = 10.0) -> None:
+    def __init__(self, bus: Bus, device: str, worker: str) -> None:
         self._redis, self._key, self._worker = bus.redis, bus.key("turns", device), worker
-        self._script, self._lapse = bus.redis.register_script(_QUEUE), lapse_seconds
+        self._script, self._lapse = bus.redis.register_script(_QUEUE), bus.lapse
         self._guard, self._users, self._held = threading.Lock(), 0, ExitStack()
 
     @contextmanager
@@ -62,7 +62,7 @@ class Turns:
     def _hold(self) -> Iterator[None]:
         asked = time.monotonic()
         while not self._queue("join"):
-            self._redis.blpop(f"{self._key}:wake:{self._worker}", self._lapse / 10)
+            self._redis.blpop(f"{self._key}:wake:{self._worker}", min(1.0, self._lapse / 10))
         SECONDS.labels("waiting").inc((began := time.monotonic()) - asked)
         try:
             with repeating(lambda: self._queue("join"), self._lapse / 5):

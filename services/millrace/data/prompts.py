@@ -26,10 +26,10 @@ class Renderer:
         """Text becomes a user's message; a model with no chat template reads it as it is."""
         prompt, tokenizer = row.prompt, self.vocabulary.tokenizer
         if not tokenizer.chat_template:
-            if not isinstance(prompt, str) or self.system is not None or self.template_args:
+            if not isinstance(prompt, str) or self.system or self.template_args or row.tools:
                 raise Refusal(
                     f"{row.place}: the model has no chat template, so it takes plain-text prompts "
-                    "only, without prompt.system or prompt.template_args"
+                    "only, without tools, prompt.system or prompt.template_args"
                 )
             return prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -37,7 +37,11 @@ class Renderer:
             messages = [{"role": "system", "content": self.system}, *messages]
         try:
             rendered: str = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **self.template_args
+                messages,
+                row.tools,
+                add_generation_prompt=True,
+                tokenize=False,
+                **self.template_args,
             )
         except Exception as error:
             raise Refusal(f"{row.place}: the chat template fails: {describe(error)}") from error

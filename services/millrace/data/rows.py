@@ -1,103 +1,186 @@
-"""Rows of a JSON Lines file, checked as they are read and otherwise left as written."""
+"""What a record means: its prompt and its agent, as we, TRL, verl or NeMo Gym write them."""
 
 import json
-from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from string import Formatter
 from typing import Any
 
 from millrace.errors import Refusal
 
-MAX_ROW_BYTES = 16 * 2**20
+MAX_NESTING = 64
+_OWN_FIELDS = ("prompt", "answer", "agent")
+_MEDIA_FIELDS = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+_TEXT_ONLY = "Millrace trains on text only"
+
+Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Row:
     source: str
-    line: int
-    offset: int
-    json: str
-    prompt: str | list[dict[str, Any]]
+    within: str  # such as "line 7"
+    json: str  # the record, as rewards get it
+    prompt: str | list[Message]
     agent: str
+    tools: list[dict[str, Any]] | None = None  # schemas for the chat template
 
     @property
     def place(self) -> str:
-        return f"{self.source}, line {self.line}"
+        return f"{self.source}, {self.within}"
 
 
-def read_rows(
-    source: str, path: Path, agent: str | None = None, offset: int = 0, line: int = 1
-) -> Iterator[Row]:
-    """Yields rows from a byte offset on. `agent` is for those that name none."""
-    empty = True
-    with path.open("rb") as file:
-        file.seek(offset)
-        while raw := file.readline(MAX_ROW_BYTES + 1):
-            try:
-                if len(raw) > MAX_ROW_BYTES:
-                    raise ValueError(f"a row may have at most {MAX_ROW_BYTES // 2**20} MiB")
-                if text := raw.decode("utf-8-sig").strip():
-                    empty = False
-                    yield Row(source, line, offset, text, *_parse(text, agent))
-            except UnicodeDecodeError:
-                raise Refusal(
-                    f"{source}, line {line}: not UTF-8; data must be JSON Lines"
-                ) from None
-            except ValueError as error:
-                raise Refusal(f"{source}, line {line}: {error}") from None
-            offset, line = offset + len(raw), line + 1
-    if empty:
-        raise Refusal(f"{source} has no rows")
+@dataclass(frozen=True)
+class Layout:
+    """`columns` says where a record keeps its `prompt`, `answer` or `agent`."""
+
+    agent: str | None = None  # for rows that name none
+    columns: Mapping[str, str] = field(default_factory=dict)
+    template: str | None = None
+
+    @property
+    def key_column(self) -> str:
+        """One that a spreadsheet must have."""
+        return self.columns.get("prompt") or [*template_fields(self.template or ""), "prompt"][0]
+
+    def read(self, source: str, within: str, text: str) -> Row:
+        try:
+            written = _parse(text)
+            record = written | self._mapped(written)
+            for name in _MEDIA_FIELDS:
+                if record.get(name):
+                    raise ValueError(f"field {name!r} holds media, and {_TEXT_ONLY}")
+            prompt, tools = self._prompt(record)
+            text = text if record == written else json.dumps(record)
+            return Row(source, within, text, prompt, self._agent(record), tools)
+        except ValueError as error:
+            raise Refusal(f"{source}, {within}: {error}") from None
+
+    def _mapped(self, record: dict[str, Any]) -> dict[str, Any]:
+        spelt = {key.strip().lower(): key for key in record}
+        found = {n: record[spelt[n]] for n in _OWN_FIELDS if n in spelt and n not in record}
+        return found | {name: _value(record, column) for name, column in self.columns.items()}
+
+    def _prompt(self, record: dict[str, Any]) -> tuple[str | list[Message], Any]:
+        if self.template is not None:
+            return _filled(self.template, record), _tools(record.get("tools"))
+        request = record.get("responses_create_params")
+        if "prompt" in record or not isinstance(request, dict):
+            prompt = _messages(_value(record, "prompt"), "prompt")
+            return prompt, _tools(record.get("tools"))
+        prompt = _messages(request.get("input"), "responses_create_params.input")
+        if instructions := request.get("instructions"):
+            asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            prompt = [{"role": "system", "content": instructions}, *asked]
+        return prompt, _tools(request.get("tools"))
+
+    def _agent(self, record: dict[str, Any]) -> str:
+        reference = record.get("agent_ref")
+        named = {
+            "agent": record.get("agent"),
+            "agent_ref.name": reference.get("name") if isinstance(reference, dict) else reference,
+            "": self.agent,
+            "data_source": record.get("data_source"),
+        }
+        for place, name in named.items():
+            if name is not None and name != "":
+                if not isinstance(name, str) or not name.isprintable():
+                    raise ValueError(f"field {place!r} must be a name, not {name!r:.80}")
+                return name.strip()
+        return "default"
 
 
-class RowFile:
-    """Random access to the rows of a file, at 16 bytes of memory a row."""
-
-    def __init__(self, source: str, path: Path, agent: str | None) -> None:
-        self._where = source, path, agent
-        self._offsets, self._lines = array("q"), array("q")
-        self.agents: set[str] = set()
-        for row in read_rows(*self._where):
-            self._offsets.append(row.offset)
-            self._lines.append(row.line)
-            self.agents.add(row.agent)
-
-    def __len__(self) -> int:
-        return len(self._offsets)
-
-    def __getitem__(self, index: int) -> Row:
-        return next(read_rows(*self._where, self._offsets[index], self._lines[index]))
+def template_fields(template: str) -> list[str]:
+    """Raises ValueError unless every pair of braces names a field or is doubled."""
+    parts = list(Formatter().parse(template))
+    if any(name == "" or spec or conversion for _, name, spec, conversion in parts):
+        raise ValueError("braces must hold a field's name")
+    return [name for _, name, _, _ in parts if name]
 
 
-def _parse(text: str, agent: str | None) -> tuple[str | list[dict[str, Any]], str]:
+def nesting(value: object) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [v for each in level for v in (each.values() if isinstance(each, dict) else each)]
+    return depth
+
+
+def _parse(text: str) -> dict[str, Any]:
+    too_deep = ValueError(f"the row is nested more than {MAX_NESTING} deep")
     try:
         record = json.loads(text)
     except json.JSONDecodeError as error:
         fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise ValueError(f"not JSON ({fault}); each line must hold one whole object") from None
     except RecursionError:
-        raise ValueError("the row is nested too deeply") from None
+        raise too_deep from None
     if not isinstance(record, dict):
-        raise ValueError(f"each line must hold one JSON object, not a {type(record).__name__}")
-    if "prompt" not in record:
-        raise ValueError(f"field 'prompt' is missing; the row has {list(record)!r:.200}")
-    _check_prompt(record["prompt"])
-    for key in record:
-        if key != "agent" and key.strip().lower() == "agent" and "agent" not in record:
-            raise ValueError(f"field {key!r} would be ignored; name it 'agent'")
-    own = record.get("agent")
-    if own is not None and not (isinstance(own, str) and own):
-        raise ValueError(f"field 'agent' must be a name, not {own!r:.80}")
-    return record["prompt"], own or agent or "default"
+        raise ValueError(f"a row must be one JSON object, not a {type(record).__name__}")
+    if text.count("{") + text.count("[") > MAX_NESTING and nesting(record) > MAX_NESTING:
+        raise too_deep
+    return record
 
 
-def _check_prompt(prompt: object) -> None:
+def _value(record: dict[str, Any], name: str) -> Any:
+    """A field by its name in any letter case, or by a path with dots."""
+    if name in record:
+        return record[name]
+    found: Any = record
+    for part in [name] if name.lower() in map(str.lower, record) else name.split("."):
+        keys = [key for key in found if key.lower() == part.lower()] if type(found) is dict else []
+        if not keys:
+            hint = ". Name its column in columns.prompt" if name == "prompt" else ""
+            raise ValueError(f"field {name!r} is missing; the row has {list(record)!r:.200}{hint}")
+        found = found[part if part in keys else keys[0]]
+    return found
+
+
+def _filled(template: str, record: dict[str, Any]) -> str:
+    text = ""
+    for literal, name, _, _ in Formatter().parse(template):
+        if (value := _value(record, name) if name else "") is None:
+            raise ValueError(f"field {name!r} is null, and the template needs it")
+        text += literal + (
+            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        )
+    return text
+
+
+def _messages(prompt: object, name: str) -> str | list[Message]:
     if not prompt or not isinstance(prompt, str | list):
-        raise ValueError(f"field 'prompt' must be text or a list of messages, not {prompt!r:.80}")
-    for index, message in enumerate(prompt if isinstance(prompt, list) else ()):
-        place = f"field 'prompt[{index}]"
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise ValueError(f"{place}' must be a message with a 'role' and a 'content'")
-        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-            raise ValueError(f"{place}.content' must be text, not {message.get('content')!r:.80}")
+        raise ValueError(f"field {name!r} must be text or a list of messages, not {prompt!r:.80}")
+    if isinstance(prompt, str):
+        return prompt
+    return [as_message(each, f"field '{name}[{index}]") for index, each in enumerate(prompt)]
+
+
+def as_message(given: object, place: str) -> Message:
+    """With plain text as its content, and without the nulls that Parquet fills gaps with."""
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+        raise ValueError(f"{place}' must be a message with a 'role' and a 'content'")
+    message = {key: value for key, value in given.items() if value is not None}
+    if message["role"] == "developer":
+        message["role"] = "system"
+    content = message.setdefault("content", "" if message.get("tool_calls") else None)
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        for part in content:
+            if not isinstance(part.get("text"), str):
+                raise ValueError(f"{place}.content' holds {part.get('type')!r}, and {_TEXT_ONLY}")
+        message["content"] = "".join(part["text"] for part in content)
+    elif not isinstance(content, str):
+        raise ValueError(f"{place}.content' must be text, not {content!r:.80}")
+    return message
+
+
+def _tools(given: object) -> list[dict[str, Any]] | None:
+    """Schemas in the form of chat completions, which is the one that templates take."""
+    if not (isinstance(given, list) and all(isinstance(tool, dict) for tool in given)):
+        return None
+    kept = ("name", "description", "parameters")
+    return [
+        tool
+        if "function" in tool
+        else {"type": "function", "function": {key: tool[key] for key in kept if key in tool}}
+        for tool in given
+    ] or None

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from millrace.errors import Refusal, describe
@@ -86,9 +87,14 @@ def _small_files(path: str, revision: str | None) -> Path:
         return Path(path)
     try:
         return Path(snapshot_download(path, revision=revision, allow_patterns=_SMALL_FILES))
+    except GatedRepoError as error:
+        raise Refusal(
+            f"model {path} is gated. Accept its terms on its page on the hub, and give every "
+            "service a token of that account as HF_TOKEN."
+        ) from error
     except Exception as error:
         reason = describe(error).strip().splitlines()[0]
         raise Refusal(
             f"model {path} is not a folder, and the hub does not give it ({reason}). "
-            "Check the name; for a private or gated model, set HF_TOKEN."
+            "Check the name; for a private model, set HF_TOKEN."
         ) from error

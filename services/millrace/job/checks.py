@@ -1,19 +1,25 @@
 """Everything that can be known about a job without loading weights or running its code."""
 
+import hashlib
 import math
+import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from millrace.data.order import Order
 from millrace.data.prompts import Renderer
-from millrace.data.rows import Row, read_rows
+from millrace.data.rows import Row
 from millrace.data.tokenizer import Vocabulary, load_vocabulary, pin_revision
 from millrace.errors import Refusal
+from millrace.job.inputs import Inputs
 from millrace.job.memory import Sizes
 from millrace.job.schema import Job
-from millrace.job.sections import Source
+from millrace.job.tables import Tables, tabulate
+
+MAX_AGENTS = 1000
 
 
 @dataclass(frozen=True)
@@ -21,35 +27,50 @@ class Findings:
     rows: int
     eval_rows: int
     agents: dict[str, int]
-    steps: int
     sizes: Sizes
+    tables: dict[str, str]
+    model: str  # tells this student from any other, wherever it is kept
+    examples: list[Row]  # the first few, and the first of each further agent
     prompts: list[str]  # the first few, rendered
     notes: list[str]
 
 
-def check_job(job: Job, files: Mapping[str, Path]) -> Findings:
-    """Refuses a job that cannot run, and pins its hub models to a commit, in place."""
-    if missing := [name for name in job.files if name not in files]:
+def check_job(job: Job, inputs: Inputs, known: Mapping[str, str]) -> Findings:
+    """Refuses a job that cannot run, and pins its hub models to a commit, in place.
+
+    Tables that are not `known` are written to the inputs' scratch folder, under their digests.
+    """
+    if missing := [name for name in job.files if name not in inputs.digests]:
         raise Refusal(f"the job names files that were not sent with it: {', '.join(missing)}")
-    for model in (job.model, *job.teachers.values()):
-        model.revision = pin_revision(model.path, model.revision)
-    renderer = renderer_for(job)
-    agents, longest = _scan(job, job.data, files, renderer, training=True)
-    held_out, longest_held_out = _scan(
-        job, job.eval.data if job.eval else [], files, renderer, training=False
+    _pin_models(job, inputs)
+    renderer, digests = renderer_for(job, inputs), tabulate(job, inputs, known, inputs.scratch)
+    tables = Tables(
+        job,
+        inputs,
+        digests,
+        lambda digest: (
+            inputs.locate(digest) if digest in known.values() else inputs.scratch / digest
+        ),
     )
-    for name in job.agents.keys() - agents.keys() - held_out.keys():
+    scan = _Scan(job, tables.training, renderer, job.trains)
+    held_out = {
+        name: _Scan(job, each, renderer, False) for name, each in tables.evaluations.items()
+    }
+    for name in job.agents.keys() - {a for each in (scan, *held_out.values()) for a in each.counts}:
         raise Refusal(f"agents.{name}: has no effect, since no row has that agent")
-    student, first = renderer.vocabulary, job.data[0]
+    student = renderer.vocabulary
     if job.model.freeze_router and student.shape.experts == 1:
         raise Refusal("model.freeze_router: has no effect, since the model has no experts")
-    teachers = {alias: load_vocabulary(job.spec(alias)) for alias in job.teachers}
-    lengths = _teacher_lengths(job, student, teachers, longest)
-    evaluated = (job.eval and job.eval.max_tokens) or job.sampling.max_tokens
-    ends = [max(longest.values()) + job.sampling.max_tokens]
-    ends += [prompt + evaluated for prompt in longest_held_out.values()]
+    teachers = {alias: load_vocabulary(inputs.model(job.spec(alias))) for alias in job.teachers}
+    lengths = _teacher_lengths(job, student, teachers, scan.longest if job.trains else {})
+    ends = [max(scan.longest.values()) + job.sampling.max_tokens]
+    for name, each in job.eval_sets.items():
+        limit = each.max_tokens or job.sampling.max_tokens
+        ends.append(max(held_out[name].longest.values()) + limit)
     sizes = Sizes(
-        longest_prompt=max(longest.values()),
+        steps=_planned_steps(job, tables.training),
+        agents=sorted(scan.counts),
+        longest_prompt=max(scan.longest.values()),
         longest_sample=min(student.context, max(ends)),
         context=student.context,
         student=student.shape,
@@ -57,50 +78,76 @@ def check_job(job: Job, files: Mapping[str, Path]) -> Findings:
         teacher_lengths=lengths,
     )
     return Findings(
-        rows=agents.total(),
-        eval_rows=held_out.total(),
-        agents=dict(agents),
-        steps=planned_steps(job, agents.total()),
+        rows=scan.counts.total(),
+        eval_rows=sum(each.counts.total() for each in held_out.values()),
+        agents=dict(scan.counts),
         sizes=sizes,
-        prompts=[renderer.text(row) for row in islice(read_rows(first.path, files[first.path]), 3)],
+        tables=digests,
+        model=_identity(inputs.model(job.spec()).path, job.model.revision),
+        examples=scan.examples,
+        prompts=[renderer.text(row) for row in scan.examples[:3]],
         notes=_compare_teachers(student, teachers) + _notes(job),
     )
 
 
-def renderer_for(job: Job) -> Renderer:
-    vocabulary = load_vocabulary(job.spec())
+def renderer_for(job: Job, inputs: Inputs) -> Renderer:
+    vocabulary = load_vocabulary(inputs.model(job.spec()))
     return Renderer(vocabulary, job.prompt.system, job.prompt.template_args)
 
 
-def planned_steps(job: Job, rows: int) -> int:
+def _planned_steps(job: Job, order: Order) -> int:
     """Exact unless groups are filtered or fail, which shortens a job that counts epochs."""
-    train = job.train
-    return train.steps or math.ceil(rows * (train.epochs or 1) / train.groups_per_step)
+    if (train := job.train).steps is not None:
+        return train.steps
+    return math.ceil(order.draws(train.epochs or 1) / train.groups_per_step)
 
 
-def _scan(
-    job: Job,
-    sources: Sequence[Source],
-    files: Mapping[str, Path],
-    renderer: Renderer,
-    training: bool,
-) -> tuple[Counter[str], dict[str, int]]:
-    """The number of rows and the longest prompt of each agent."""
-    counts: Counter[str] = Counter()
-    longest: dict[str, int] = {}
-    for source in sources:
-        rows = read_rows(source.path, files[source.path], source.agent)
+def _pin_models(job: Job, inputs: Inputs) -> None:
+    for model in job.models:
+        if files := inputs.model_files(model.path):
+            if "config.json" not in files or not any(n.endswith(".safetensors") for n in files):
+                raise Refusal(
+                    f"model {model.path} needs a config.json and weights as safetensors, since no "
+                    "pickle is taken; save_pretrained writes both"
+                )
+        elif model.path.startswith("."):
+            raise Refusal(f"model {model.path} was not sent with the job")
+        model.revision = None if files else pin_revision(model.path, model.revision)
+
+
+def _identity(path: str, revision: str | None) -> str:
+    """For a folder, a digest of pieces from all over its weights, which is quick at any size."""
+    if revision:
+        return f"{path}@{revision}"
+    digest = hashlib.sha256()
+    for file in sorted(Path(path).glob("*")):
+        if file.suffix in (".safetensors", ".bin") and file.is_file():
+            with file.open("rb") as weights:
+                size = file.stat().st_size
+                for offset in range(0, size, size // 64 + 1):
+                    digest.update(os.pread(weights.fileno(), 4096, offset))
+    return digest.hexdigest()
+
+
+class _Scan:
+    """Renders every row. Has the number of rows and the longest prompt of each agent."""
+
+    def __init__(self, job: Job, order: Order, renderer: Renderer, training: bool) -> None:
+        self.counts, self.longest, self.examples = Counter[str](), dict[str, int](), list[Row]()
+        rows = order.rows()
         while batch := list(islice(rows, 512)):
             for row, tokens in zip(batch, renderer.encode(batch), strict=True):
-                if row.agent not in counts:
+                if row.agent not in self.counts or len(self.examples) < 3:
                     _check_agent(job, row, training)
-                counts[row.agent] += 1
-                longest[row.agent] = max(longest.get(row.agent, 0), len(tokens))
-    return counts, longest
+                    self.examples.append(row)
+                    if len(self.counts) == MAX_AGENTS:
+                        raise Refusal(f"{row.place}: a job may have at most {MAX_AGENTS} agents")
+                self.counts[row.agent] += 1
+                self.longest[row.agent] = max(self.longest.get(row.agent, 0), len(tokens))
 
 
 def _check_agent(job: Job, row: Row, training: bool) -> None:
-    if job.reward_for(row.agent) is None and (
+    if not job.reward_for(row.agent) and (
         not training or job.algorithm_for(row.agent).needs_reward
     ):
         purpose = "training" if training else "evaluation"

@@ -12,21 +12,26 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel
 from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
-from millrace.errors import Refusal
+from millrace.errors import Refusal, describe
 from millrace.job.memory import Sizes
 from millrace.job.schema import Job, parse_job
 
 FORMAT = 1
-State = Literal["queued", "running", "done", "failed", "refused", "cancelled"]
+State = Literal["queued", "running", "paused", "done", "failed", "refused", "cancelled"]
 STATES = get_args(State)
 
 
 class Manifest(BaseModel):
     format: int = FORMAT
     name: str
-    submitted: float
-    files: dict[str, str]  # the SHA-256 of each file that the job names
+    owner: str
+    submitted: float  # or last resumed
+    request: tuple[str, str] | None = None  # digests of the client's key and of what it sent
+    files: dict[str, str]  # the SHA-256 of each file that came with the job
+    tables: dict[str, str]  # and of each table of rows
+    model: str
     sizes: Sizes
 
 
@@ -37,12 +42,19 @@ class Status(BaseModel):
     step: int = 0
     steps: int = 0
     error: str | None = None
+    stall: str | None = None  # why there has been no progress for a while
+    bottleneck: str | None = None
+    best: int | None = None  # the step of the checkpoint that is kept for its evaluation
+    restarts: list[int] = []  # the steps at which the last few learners died
     notes: list[str] = []
     pack_tokens: int | None = None  # lowered from the job's, after running out of memory
 
     @property
     def ended(self) -> bool:
         return self.state not in ("queued", "running")
+
+    def ending(self, state: State, error: str | None = None) -> "Status":
+        return self.model_copy(update={"state": state, "stage": "", "stall": None, "error": error})
 
 
 class Fault(BaseModel):
@@ -51,6 +63,10 @@ class Fault(BaseModel):
     error: str
     refused: bool
     pack_tokens: int | None  # set if the job can go on with smaller packs
+
+
+class Conflict(Refusal):
+    """The job's state does not allow it."""
 
 
 class Superseded(Exception):
@@ -65,43 +81,79 @@ class JobFolder:
     def holds_job(self) -> bool:
         return (self.path / "folder.json").is_file()
 
+    @property
+    def vacant(self) -> bool:
+        """Whether it holds nothing, or only what a submission that was cut off left."""
+        return not self.holds_job and (self.beginning.exists() or not any(self.path.glob("*")))
+
     def manifest(self) -> Manifest:
-        stored = json.loads((self.path / "folder.json").read_bytes())
-        if stored.get("format") != FORMAT:
-            raise Refusal(
-                f"{self.path.resolve()} has format {stored.get('format')}, and this release of "
-                f"Millrace reads format {FORMAT}; upgrade it"
-            )
-        return Manifest.model_validate(stored)
+        with self._reading("folder.json") as path:
+            stored = json.loads(path.read_bytes())
+            if stored.get("format") != FORMAT:
+                raise Refusal(
+                    f"{self.path.resolve()} has format {stored.get('format')}, and this release "
+                    f"of Millrace reads format {FORMAT}; upgrade it"
+                )
+            return Manifest.model_validate(stored)
 
     def job(self) -> Job:
-        return parse_job(YAML(typ="safe").load(self.path / "job.yaml"))
-
-    def files(self) -> dict[str, Path]:
-        return {name: self.input(digest) for name, digest in self.manifest().files.items()}
+        with self._reading("job.yaml") as path:
+            return parse_job(YAML(typ="safe").load(path))
 
     def input(self, digest: str) -> Path:
         return self.path / "inputs" / digest
 
     def status(self) -> Status:
-        status = Status.model_validate_json((self.path / "status.json").read_bytes())
-        if not status.ended and self.cancellation.exists():
-            return status.model_copy(update={"state": "cancelled", "stage": ""})
-        return status
+        """A running job is paused only once its learner has saved a checkpoint."""
+        with self._reading("status.json") as path:
+            status = Status.model_validate_json(path.read_bytes())
+        if status.state in ("queued", "running", "paused") and self.cancellation.exists():
+            return status.ending("cancelled")
+        return (
+            status.ending("paused") if status.state == "queued" and self.pause.exists() else status
+        )
 
     @property
     def cancellation(self) -> Path:
         return self.path / "cancelled"
 
+    @property
+    def pause(self) -> Path:
+        return self.path / "paused"
+
+    @property
+    def beginning(self) -> Path:
+        return self.path / ".millrace-submission"
+
     def fault(self) -> Fault | None:
         """That of the latest attempt."""
-        paths = self.path.glob("attempts/*/fault.json")
+        paths = self.path.glob("attempts/*/*/fault.json")
         return next((Fault.model_validate_json(path.read_bytes()) for path in paths), None)
 
     def checkpoints(self) -> dict[int, Path]:
         """By step, oldest first. Only whole ones ever have these names."""
         found = [path for path in self.path.glob("checkpoints/step-*") if path.name[5:].isdigit()]
         return dict(sorted((int(path.name[5:]), path) for path in found))
+
+    def weights(self, step: int | None, adapter: bool = False) -> Path:
+        """The exported folder, or that in a checkpoint, which under LoRA is the adapter."""
+        if step is None:
+            found = [self.path / ("adapter" if adapter else "model")]
+        else:
+            kinds = ["adapter"] if adapter else ["model", "adapter"]
+            found = [self.checkpoints().get(step, self.path / "none") / kind for kind in kinds]
+        for path in (path for path in found if path.is_dir()):
+            return path
+        steps = ", ".join(map(str, self.checkpoints())) or "none"
+        what = f"no {'adapter' if adapter else 'model'}" + f" at step {step}" * (step is not None)
+        raise Conflict(f"the job is {self.status().state} and has {what}; checkpoints: {steps}")
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
+        try:
+            yield self.path / name
+        except (OSError, ValueError, AttributeError, YAMLError) as error:
+            raise Refusal(f"{self.path.resolve() / name} is damaged: {describe(error)}") from None
 
 
 class Attempt:
@@ -118,10 +170,16 @@ class Attempt:
         while True:
             earlier = [path for path in attempts.iterdir() if path.name.isdigit()]
             self.number = max((int(path.name) for path in earlier), default=0) + 1
-            self._path = attempts / str(self.number)
             with suppress(FileExistsError):
-                self._path.mkdir()
+                (attempts / str(self.number)).mkdir()
                 break
+        # A name of its own, since numbers start again if the job is deleted and its id reused.
+        self._path = attempts / str(self.number) / uuid.uuid4().hex
+        try:
+            self._path.mkdir()
+            (self._path / "reserve").touch()
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise Superseded from error
         for path in earlier:
             while not path.is_file():
                 self._remove(path)
@@ -130,7 +188,21 @@ class Attempt:
 
     @property
     def current(self) -> bool:
-        return self._path.is_dir()
+        return (self._path / "reserve").is_file()
+
+    @property
+    def scratch(self) -> Path:
+        """A folder that every rank can read, and that goes with the attempt."""
+        return self._path / "scratch"
+
+    def clear(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def reserve(self, size: int) -> None:
+        """Holds that much of the disk, so that a full one still has room for the last words."""
+        with suppress(OSError), (self._path / "reserve").open("r+b") as file:
+            file.truncate()
+            file.write(os.urandom(size))
 
     @property
     def fault(self) -> Path:
@@ -139,11 +211,13 @@ class Attempt:
     @contextmanager
     def stage(self, name: str) -> Iterator[Path]:
         """Yields a path to write a file or folder at; then it replaces `name`, whole."""
-        staged, target = self._scratch(), self.folder.path / name
+        staged, target = self._staging(), self.folder.path / name
         try:
             yield staged
             for path in (staged, *staged.rglob("*")):
                 _sync(path)
+            if not self.current:
+                raise Superseded
             target.parent.mkdir(exist_ok=True)
             if target.is_dir():
                 self._remove(target)
@@ -159,9 +233,18 @@ class Attempt:
         with self.stage(name) as path:
             path.write_text(text, encoding="utf-8")
 
-    def set_job(self, job: Job) -> None:
+    def commit(self, job: Job, manifest: Manifest, status: Status) -> None:
+        """Queues the job. Until the last write it is ended, or not there at all."""
+        folder = self.folder
+        resuming = folder.holds_job
+        self.set_status(status.ending("paused") if resuming else status)
+        folder.pause.unlink(missing_ok=True)
+        folder.cancellation.unlink(missing_ok=True)
         with self.stage("job.yaml") as path:
             YAML().dump(job.model_dump(mode="json"), path)
+        self.write("folder.json", manifest.model_dump_json())
+        if resuming:
+            self.set_status(status)
 
     def set_status(self, status: Status) -> None:
         self.write("status.json", status.model_dump_json())
@@ -170,18 +253,19 @@ class Attempt:
         self._remove(self.folder.path / name)
 
     def _remove(self, path: Path) -> None:
-        bin_ = self._scratch()
+        bin_ = self._staging()
         try:
-            bin_.mkdir()
-            path.rename(bin_ / path.name)
+            path.rename(bin_)
         except OSError as error:
             if not self.current:
                 raise Superseded from error
             if not isinstance(error, FileNotFoundError):
                 raise
         shutil.rmtree(bin_, ignore_errors=True)
+        with suppress(OSError):
+            bin_.unlink()
 
-    def _scratch(self) -> Path:
+    def _staging(self) -> Path:
         return self._path / uuid.uuid4().hex
 
 

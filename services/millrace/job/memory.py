@@ -17,6 +17,8 @@ _UNBUDGETED_CACHE = 4 * GIB
 class Sizes(BaseModel):
     """What submission learnt about a job's models and data."""
 
+    steps: int
+    agents: list[str]  # of the training rows
     longest_prompt: int
     longest_sample: int
     context: int
@@ -32,14 +34,22 @@ class Needs:
     job: Job
     sizes: Sizes
 
+    def checkpoint(self) -> int:
+        """On disk: master weights, Adam's moments, EMA teachers and the version."""
+        return self._trained * (12 + 4 * self._averages + _width(self.job.spec()))
+
+    def export(self) -> int:
+        return self.sizes.student.parameters * _width(self.job.spec())
+
     def learner(self, ranks: int) -> int:
+        if not self.job.trains:
+            return _RUNTIME
         return self.learner_without_activations(ranks) + self._activations(self.sizes.student)
 
     def learner_without_activations(self, ranks: int) -> int:
         job, shape, width = self.job, self.sizes.student, _width(self.job.spec())
         algorithms, lora = job.algorithms.values(), job.model.lora
-        trained = shape.adapter_parameters(lora.rank) if lora else shape.parameters
-        averages = len({a.ema_rate for a in algorithms if a.teacher == "ema"})
+        trained, averages = self._trained, self._averages
         reference = not lora and any(a.needs_reference or a.teacher == "frozen" for a in algorithms)
         models = 1 + reference + averages
         # Master weights, gradients and Adam's two moments are float32, as is each EMA teacher.
@@ -81,9 +91,19 @@ class Needs:
             kind=settings.engine,
             tensor_parallel=settings.tensor_parallel,
             max_length=length if teacher is None else self.sizes.teacher_lengths[teacher],
+            max_samples=job.rollout.max_samples,
             cache_bytes=0 if teacher else cache,
             memory_share=None if budget is None else (budget - _RUNTIME // 2) / memory,
         )
+
+    @property
+    def _trained(self) -> int:
+        shape, lora = self.sizes.student, self.job.model.lora
+        return shape.adapter_parameters(lora.rank) if lora else shape.parameters
+
+    @property
+    def _averages(self) -> int:
+        return len({a.ema_rate for a in self.job.algorithms.values() if a.teacher == "ema"})
 
     def _engine(self, teacher: str | None, shape: Shape, tokens: int) -> int:
         settings = self.job.rollout if teacher is None else self.job.teachers[teacher]

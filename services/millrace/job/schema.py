@@ -1,40 +1,49 @@
 """A job: its sections, and the rules that span them."""
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeInt, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from millrace.errors import Refusal
-from millrace.job import algorithms, sections
+from millrace.job import algorithms, code_sections, data_sections, sections
+from millrace.job.data_sections import Eval, Source
 from millrace.job.routing import Router
+from millrace.job.section import Location, Name, Section
 from millrace.objectives.settings import Algorithm
+from millrace.rewards.scorer import Term
 from millrace.vocabulary import Lora, ModelSpec
 
+_TRIAL_ROWS = 256
 
-class Job(sections.Section):
+
+class Job(Section):
     """Once validated it is resolved: every default and preset is spelt out."""
 
-    name: sections.Name = "job"
-    seed: NonNegativeInt = 0
+    name: Name = "job"
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     model: sections.Model
-    data: sections.Sources
-    prompt: sections.Prompting = sections.Prompting()
-    reward: sections.Reward | None = None
-    agents: dict[sections.Name, sections.Agent] = {}
+    data: data_sections.Sources
+    prompt: data_sections.Prompting = data_sections.Prompting()
+    reward: code_sections.Rewards | None = None
+    include: list[Location] = []
+    requirements: code_sections.Requirements = []
+    secrets: code_sections.Secrets = []
+    agents: dict[Name, sections.Agent] = {}
     algorithm: sections.AlgorithmSettings = {}
-    teachers: dict[sections.Name, sections.Teacher] = {}
+    teachers: dict[Name, sections.Teacher] = {}
     default_teacher: str | None = None
     strict: bool = False
     share_teachers: bool = True
     sampling: sections.Sampling = sections.Sampling()
     train: sections.Train = sections.Train()
-    eval: sections.Eval | None = None
+    eval: Eval | None = None
     checkpoint: sections.Checkpoint = sections.Checkpoint()
     rollout: sections.Rollout = sections.Rollout()
+    keep_samples: Literal["few", "all"] = "few"
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
@@ -50,7 +59,23 @@ class Job(sections.Section):
         for key in ("strict", "share_teachers"):
             self.refuse_unless(bool(self.teachers), key, "teachers")
         self.router  # noqa: B018 (building it checks default_teacher)
+        if self.reward is None and all(source.reasoning_gym for source in self.sources):
+            self.reward = [code_sections.Reward(use="reasoning_gym")]
+        named = {term.options.get("secret", "") for term in self.terms if ":" not in term.reference}
+        if named - {"", *self.secrets}:
+            raise ValueError("secrets: must list the name that a reward gives as its secret")
+        if not self.trains and self.eval is None:
+            self.eval = Eval(
+                data=[source.model_copy(update={"weight": None}) for source in self.data],
+                rows=_TRIAL_ROWS,
+                samples=self.sampling.group_size,
+                temperature=self.sampling.temperature,
+            )
         return self
+
+    @property
+    def trains(self) -> bool:
+        return self.train.steps != 0
 
     @cached_property
     def algorithms(self) -> dict[str | None, Algorithm]:
@@ -71,8 +96,9 @@ class Job(sections.Section):
     def algorithm_for(self, agent: str) -> Algorithm:
         return self.algorithms.get(agent, self.algorithms[None])
 
-    def reward_for(self, agent: str) -> str | None:
-        return (self.agents[agent].reward if agent in self.agents else None) or self.reward
+    def reward_for(self, agent: str) -> list[Term]:
+        own = self.agents[agent].reward if agent in self.agents else None
+        return [part.term for part in own or self.reward or ()]
 
     def teacher_for(self, agent: str) -> str | None:
         """The alias that scores the agent's groups, if its algorithm has a teacher."""
@@ -94,21 +120,35 @@ class Job(sections.Section):
         return replace(spec, lora=lora)
 
     @property
-    def rewards(self) -> list[str]:
+    def terms(self) -> list[Term]:
         named = [self.reward, *(agent.reward for agent in self.agents.values())]
-        return list(dict.fromkeys(filter(None, named)))
+        return [part.term for parts in named for part in parts or ()]
 
     @property
-    def sources(self) -> list[sections.Source]:
-        return [*self.data, *(self.eval.data if self.eval else ())]
+    def eval_sets(self) -> dict[str, data_sections.EvalSet]:
+        return self.eval.named if self.eval else {}
+
+    @property
+    def sources(self) -> list[Source]:
+        return [*self.data, *(s for each in self.eval_sets.values() for s in each.data or ())]
+
+    @property
+    def models(self) -> list[sections.Pretrained]:
+        return [self.model, *self.teachers.values()]
+
+    @property
+    def code(self) -> list[str]:
+        """The Python files that the job names."""
+        own = [name for a in self.algorithms.values() for name in (a.estimator, a.surrogate)]
+        references = [*(term.reference for term in self.terms), *own]
+        modules = (reference.rpartition(":")[0] for reference in references)
+        return list(dict.fromkeys(module for module in modules if module.endswith(".py")))
 
     @property
     def files(self) -> list[str]:
         """The data and code that must come with the job."""
-        own = [name for a in self.algorithms.values() for name in (a.estimator, a.surrogate)]
-        modules = [reference.rpartition(":")[0] for reference in (*self.rewards, *own)]
-        code = [module for module in modules if module.endswith(".py")]
-        return list(dict.fromkeys([*(source.path for source in self.sources), *code]))
+        data = (path for source in self.sources for path in source.path)
+        return list(dict.fromkeys([*data, *self.code, *self.include]))
 
     def _algorithm(self, place: str, given: dict[str, Any]) -> Algorithm:
         sampling, train = self.sampling, self.train
@@ -132,14 +172,27 @@ def parse_job(settings: object) -> Job:
     try:
         return Job.model_validate(settings)
     except ValidationError as error:
-        models = [Job, *(m for m in vars(sections).values() if hasattr(m, "model_fields"))]
+        found = [*vars(sections).values(), *vars(data_sections).values()]
+        models = [Job, *(each for each in found if hasattr(each, "model_fields"))]
         known = [name for model in models for name in model.model_fields]
-        raise Refusal("\n".join(_explain(error, known))) from None
+        raise Refusal("\n".join(_explain(error, known, settings))) from None
 
 
-def _explain(error: ValidationError, known: list[str]) -> Iterator[str]:
+def _as_written(path: Sequence[str | int], given: Any) -> Iterator[str]:
+    """Without the index of a list that the user wrote as a single value."""
+    for part in path:
+        if isinstance(given, list) and isinstance(part, int):
+            given = given[part] if part < len(given) else None
+        elif isinstance(part, int):
+            continue
+        else:
+            given = given.get(part) if isinstance(given, dict) else None
+        yield str(part)
+
+
+def _explain(error: ValidationError, known: list[str], given: object = None) -> Iterator[str]:
     for fault in error.errors():
-        place = ".".join(map(str, fault["loc"]))
+        place = ".".join(_as_written(fault["loc"], given))
         if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             key = str(fault["loc"][-1])
             near = difflib.get_close_matches(key.lower(), set(known) - {key}, n=1, cutoff=0.75)

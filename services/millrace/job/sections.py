@@ -1,72 +1,31 @@
-"""The sections of a job file. docs/job-file.md describes each setting."""
+"""The sections of a job file on models and training. docs/job-file.md describes each setting."""
 
-import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationInfo,
-    field_validator,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
 
-from millrace import rewards
+from millrace.job.code_sections import Rewards
+from millrace.job.section import Count, GroupSize, Location, Name, Section, Tokens
 from millrace.vocabulary import EngineKind
 
-
-def _reward(reference: str) -> str:
-    if reference not in rewards.__all__ and not re.fullmatch(r".+:\w+", reference):
-        built_in = ", ".join(rewards.__all__)
-        raise ValueError(f"{reference!r} is not FILE.py:NAME, package.module:NAME, or {built_in}")
-    return reference
-
-
-Name = Annotated[str, Field(min_length=1, max_length=200)]
-Reward = Annotated[str, AfterValidator(_reward)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-GroupSize = Annotated[int, Field(ge=1, le=4096)]
 AlgorithmSettings = Annotated[
     dict[str, Any], BeforeValidator(lambda v: {"name": v} if isinstance(v, str) else v)
 ]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-    shorthand: ClassVar[str | None] = None  # the setting that a bare string stands for
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand(cls, given: Any) -> Any:
-        return {cls.shorthand: given} if cls.shorthand and isinstance(given, str) else given
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _not_a_switch(cls, given: Any, info: ValidationInfo) -> Any:
-        if (
-            isinstance(given, bool)
-            and cls.model_fields[info.field_name or ""].annotation is not bool
-        ):
-            raise PydanticCustomError("switch", "Input should be a value")
-        return given
-
-    def refuse_unless(self, read: bool, key: str, needs: str) -> None:
-        if not read and getattr(self, key) != type(self).model_fields[key].default:
-            raise ValueError(f"{key}: has no effect without {needs}")
-
-
 class Pretrained(Section):
     shorthand = "path"
-    path: Annotated[str, Field(min_length=1)]
-    revision: str | None = None
+    path: Location
+    revision: Name | None = None
     trust_remote_code: bool = False
 
 
@@ -107,30 +66,14 @@ class Model(Pretrained):
         return self
 
 
-class Source(Section):
-    shorthand = "path"
-    path: str
-    agent: Name | None = None
-
-
-Sources = Annotated[
-    list[Source], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)
-]
-
-
 class Agent(Section):
-    reward: Reward | None = None
+    reward: Rewards | None = None
     algorithm: AlgorithmSettings | None = None
-
-
-class Prompting(Section):
-    system: str | None = None
-    template_args: dict[str, Any] = {}
 
 
 class Sampling(Section):
     group_size: GroupSize = 8
-    max_tokens: PositiveInt = 512
+    max_tokens: Tokens = 512
     temperature: PositiveFloat = 1.0
     stop: list[Annotated[str, Field(min_length=1)]] = []
 
@@ -144,8 +87,8 @@ class Sampling(Section):
 
 
 class Train(Section):
-    steps: PositiveInt | None = None
-    epochs: PositiveInt | None = None
+    steps: Annotated[int, Field(ge=0, le=10**9)] | None = None
+    epochs: Count | None = None
     shuffle: bool = True
     groups_per_step: Annotated[int, Field(ge=1, le=65536)] = 8
     minibatches: PositiveInt = 1
@@ -175,28 +118,16 @@ class Train(Section):
         return self
 
 
-class Eval(Section):
-    shorthand = "data"
-    data: Sources
-    every: PositiveInt | None = None
-    samples: GroupSize = 1
-    temperature: NonNegativeFloat = 1.0
-    max_tokens: PositiveInt | None = None
-    success_threshold: float = 1.0
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        self.refuse_unless(self.temperature > 0, "samples", "a temperature above 0")
-        return self
-
-
 class Checkpoint(Section):
     every: PositiveInt = 50
-    keep: PositiveInt = 2
+    minutes: PositiveFloat | None = 15.0
+    keep: Count = 2
 
 
 class Rollout(Served):
     max_samples: PositiveInt = 256
-    cache_gb: PositiveFloat | None = None
-    reward_processes: Annotated[int, Field(ge=1, le=256)] = 4
-    reward_timeout: PositiveFloat = 60.0
+    cache_gb: Annotated[float, Field(gt=0, le=2**20)] | None = None
+    reward_concurrency: Annotated[int, Field(ge=1, le=4096)] = 256
+    reward_timeout: Annotated[float, Field(gt=0, le=86400)] = 60.0
+    reward_timeout_score: float | None = None
+    code_memory_gb: Annotated[float, Field(gt=0, le=2**20)] = 4.0

@@ -9,7 +9,8 @@ import typer
 from millrace.errors import Failure, Refusal
 from millrace.launch.layout import Wishes
 from millrace_client import commands, terminal
-from millrace_client.commands import JobPath, Overrides
+from millrace_client.commands import JobPath, Overrides, Step, TensorBoard, Wandb
+from millrace_client.trackers import Tracking
 
 app = typer.Typer(
     help="Post-train language models with reinforcement learning and on-policy distillation.",
@@ -44,13 +45,46 @@ def run(
     teacher_replicas: Teachers = None,
     learner_ranks: LearnerRanks = None,
     gpus: Gpus = None,
+    wandb: Wandb = None,
+    tensorboard: TensorBoard = None,
 ) -> None:
-    """Trains a job on this machine. The same command again resumes it."""
+    """Trains a job on this machine. The same command, or the job folder as JOB, resumes it."""
     from millrace.launch.local import run_job
 
     wishes = Wishes(rollout_replicas, teacher_replicas, learner_ranks, gpus or ())
     with _reporting():
-        raise typer.Exit(run_job(job, output, overrides or (), wishes))
+        raise typer.Exit(
+            run_job(job, output, overrides or (), wishes, Tracking(wandb, tensorboard))
+        )
+
+
+@app.command("eval")
+def evaluate(
+    job: JobPath,
+    output: Annotated[Path | None, typer.Option(metavar="DIR", help="For the results.")] = None,
+    overrides: Overrides = None,
+    rollout_replicas: Rollouts = None,
+    gpus: Gpus = None,
+) -> None:
+    """Scores a job's model on its evaluation sets, or on 256 of its rows. Trains nothing."""
+    from millrace.launch.local import evaluate_job
+
+    wishes = Wishes(rollout_replicas, gpus=gpus or ())
+    with _reporting():
+        raise typer.Exit(evaluate_job(job, output, overrides or (), wishes))
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A job folder.")],
+    output: Annotated[Path, typer.Option(metavar="DIR")] = Path("model"),
+    step: Step = None,
+) -> None:
+    """Writes a kept checkpoint, by default the newest, as a transformers folder."""
+    from millrace.launch.export import export_checkpoint
+
+    with _reporting():
+        export_checkpoint(folder, step, output)
 
 
 @app.command()
@@ -95,6 +129,20 @@ def serve(service: Literal["api", "rollout", "teacher", "learner"]) -> None:
 
     with _reporting():
         serve_forever(service)
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    redis_bind: Annotated[str, typer.Option(help="Where Redis is to listen.")] = "127.0.0.1",
+    redis_port: Annotated[int, typer.Option(min=1, max=65535)] = 6379,
+) -> None:
+    """Writes the secrets, if they are missing, and redis.conf, for services that you start."""
+    from millrace.launch.process import read_settings
+    from millrace.launch.secrets import initialise
+
+    with _reporting():
+        initialise(folder, read_settings(), redis_bind, redis_port)
 
 
 app.add_typer(commands.app)

@@ -3,56 +3,66 @@
 import fcntl
 import os
 import re
-import secrets
 import shlex
 import signal
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from millrace.errors import Refusal
-from millrace.job.folder import JobFolder
+from millrace.job.folder import Attempt, JobFolder
 from millrace.job.schema import parse_job
 from millrace.job.storage import Storage
 from millrace.launch.layout import Seat, Wishes, arrange, find_gpus
-from millrace.launch.process import read_settings
+from millrace.launch.process import own_secrets, read_settings
+from millrace.launch.secrets import stored
 from millrace.launch.stack import Stack
-from millrace_client import Client, JobFile, load_job
-from millrace_client.terminal import EXIT_STATUS, say, watch
+from millrace.settings import SECRET_PREFIX
+from millrace_client import Client, JobFile, amend_job, load_job
+from millrace_client.terminal import EXIT_STATUS, say
+from millrace_client.trackers import Tracking
+from millrace_client.watching import watch
 
 _JOB_ID = "local"
 
 
-def run_job(path: Path, output: Path | None, overrides: Sequence[str], wishes: Wishes) -> int:
-    """Returns the exit status."""
-    file = load_job(path, overrides)
-    job = parse_job(file.settings)
-    folder = JobFolder(output or Path("runs") / re.sub(r"^\.|[^\w.-]", "_", job.name))
-    instances = [job.teachers[name] for name in job.teachers if job.router.instance(name) == name]
-    teachers = [(teacher.pool, teacher.tensor_parallel) for teacher in instances]
-    seats = arrange(find_gpus(), wishes, teachers, job.rollout.tensor_parallel)
-    _interrupt_once()
-    with _exclusive(folder.path):
-        if folder.holds_job:
-            folder.manifest()  # refuses another format before anything is written
-        elif any(folder.path.iterdir()):
-            raise Refusal(
-                f"{folder.path} holds something other than a job; choose another --output"
-            )
-        try:
-            state = _train(file, folder, seats)
-        except KeyboardInterrupt:
-            step = max(folder.checkpoints(), default=0)
-            say(f"\nStopped. The same command goes on from step {step}.", error=True)
-            return 130
-        finally:
-            _withdraw(folder)
-    if state == "done":
-        say(f"The model is in {folder.path / 'model'}")
+def run_job(
+    path: Path, output: Path | None, overrides: Sequence[str], wishes: Wishes, tracking: Tracking
+) -> int:
+    """`path` is a job file, or a job folder to resume. Returns the exit status."""
+    if (folder := JobFolder(path)).holds_job:
+        if output:
+            raise Refusal(f"{path} is a job folder, which is resumed where it is; drop --output")
+        folder.manifest()
+        file = amend_job(folder.job().model_dump(mode="json"), overrides, send_models=False)
     else:
+        file = load_job(path, overrides, send_models=False)
+        name = re.sub(r"^\.|[^\w.-]", "_", str(file.settings["name"]))
+        folder = JobFolder(output or Path("runs") / name)
+    try:
+        state = _run(file, folder, wishes, tracking)
+    except KeyboardInterrupt:
+        step = max(folder.checkpoints(), default=0)
+        say(f"Stopped. The same command goes on from step {step}.", error=True)
+        return 130
+    if state != "done":
         say(f"The logs are in {folder.path / 'logs'}", error=True)
+    elif (folder.path / "model").is_dir():
+        say(f"The model is in {folder.path / 'model'}")
     return EXIT_STATUS[state]
+
+
+def evaluate_job(path: Path, output: Path | None, overrides: Sequence[str], wishes: Wishes) -> int:
+    if path.is_dir():
+        raise Refusal(f"name a job file, and the model with --set model={path / 'model'}")
+    overrides = [*overrides, "train.steps=0", "train.epochs=null"]
+    name = re.sub(r"^\.|[^\w.-]", "_", path.stem)
+    output = output or Path("runs") / f"{name}-eval-{time.strftime('%Y%m%d-%H%M%S')}"
+    if not (status := run_job(path, output, overrides, wishes, Tracking())):
+        say(f"The figures are in {output / 'evals.jsonl'}, and some samples beside them.")
+    return status
 
 
 def keep_up(port: int, storage: Path, wishes: Wishes) -> None:
@@ -61,41 +71,63 @@ def keep_up(port: int, storage: Path, wishes: Wishes) -> None:
     seats = arrange(find_gpus(), wishes, [(None, 1)] if wishes.teacher_replicas else [])
     if not (wishes.teacher_replicas or wishes.gpus):
         seats.append(Seat("teacher", seats[1].gpus))
-    _interrupt_once()
-    with _exclusive(storage), suppress(KeyboardInterrupt):
-        given = settings.token or settings.token_file
-        token = settings.secret("token") if given else _stored_token(storage / "token")
-        stack = Stack(storage, token, port)
-        with stack.running(seats):
+    with _exclusive(storage), TemporaryDirectory() as private, suppress(KeyboardInterrupt):
+        tokens = settings.token_file or storage / "token"
+        if settings.token:
+            (tokens := Path(private, "token")).write_text(settings.secret("token"))
+        elif not settings.token_file:
+            stored(tokens)
+        stack = Stack(storage, tokens, port)
+        with _interruptible(stack), stack.running(seats):
             say(f"Millrace is up, with its jobs in {storage}. Ctrl-C stops it. To use it:")
             say(f"export MILLRACE_URL={stack.url}")
-            if not given:
-                say(f"export MILLRACE_TOKEN=$(cat {shlex.quote(str(storage.resolve() / 'token'))})")
+            if not (settings.token or settings.token_file):
+                say(f"export MILLRACE_TOKEN=$(cat {shlex.quote(str(tokens.resolve()))})")
             while True:
                 signal.pause()
 
 
-def _train(file: JobFile, folder: JobFolder, seats: Sequence[Seat]) -> str:
-    resuming, token = folder.holds_job, secrets.token_urlsafe(32)
-    _withdraw(folder)
-    with TemporaryDirectory(prefix="millrace-") as scratch:
-        storage = Storage(Path(scratch))
-        storage.create()
+def _run(file: JobFile, folder: JobFolder, wishes: Wishes, tracking: Tracking) -> str:
+    job = parse_job(file.settings)
+    tracking.require_libraries()
+    os.environ |= {SECRET_PREFIX + name: each for name, each in own_secrets(job.secrets).items()}
+    instances = [job.teachers[name] for name in job.teachers if job.router.instance(name) == name]
+    teachers = [(teacher.pool, teacher.tensor_parallel) for teacher in instances if job.trains]
+    seats = arrange(find_gpus(), wishes, teachers, job.rollout.tensor_parallel)
+    with _exclusive(folder.path), TemporaryDirectory(prefix="millrace-") as scratch:
+        if resuming := folder.holds_job:
+            folder.manifest()  # refuses another format before anything is written
+        elif not folder.vacant:
+            raise Refusal(
+                f"{folder.path} holds something other than a job; choose another --output"
+            )
+        (storage := Storage(Path(scratch))).create()
         storage.folder(_JOB_ID).path.symlink_to(folder.path.resolve())
-        stack = Stack(storage.path, token)
+        token, stack = stored(storage.path / "token"), Stack(storage.path, storage.path / "token")
         say(f"Starting the services for {folder.path}")
-        with stack.running(seats), Client(stack.url, token) as client:
-            if resuming:
-                client.resume(_JOB_ID, file)
-            else:
-                client.submit(file, _JOB_ID)
-            return watch(client, _JOB_ID).state
+        with (
+            _withdrawn(folder),
+            _interruptible(stack),
+            stack.running(seats),
+            Client(stack.url, token, patient=True) as client,
+        ):
+            client.resume(_JOB_ID, file) if resuming else client.submit(file, _JOB_ID)
+            return watch(client, _JOB_ID, tracking).state
 
 
-def _withdraw(folder: JobFolder) -> None:
+@contextmanager
+def _withdrawn(folder: JobFolder) -> Iterator[None]:
     """With no stack around it, an unfinished job is not running, and must not say so."""
-    if folder.holds_job and not folder.status().ended:
-        folder.cancellation.touch()
+
+    def withdraw() -> None:
+        if folder.holds_job and not (status := folder.status()).ended:
+            Attempt(folder).set_status(status.ending("paused"))
+
+    withdraw()
+    try:
+        yield
+    finally:
+        withdraw()
 
 
 @contextmanager
@@ -119,23 +151,25 @@ def _exclusive(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _stored_token(path: Path) -> str:
-    if not path.exists():
-        path.touch(mode=0o600)
-        path.write_text(secrets.token_urlsafe(32))
-    return path.read_text().strip()
-
-
-def _interrupt_once() -> None:
-    """Any request to stop acts as Ctrl-C, and a second cannot break off the cleaning up."""
-    numbers = [signal.SIGINT, signal.SIGTERM]
+@contextmanager
+def _interruptible(stack: Stack) -> Iterator[None]:
+    """Any request to stop acts as Ctrl-C. A second skips the checkpoint, not the cleaning up."""
+    numbers, first = [signal.SIGINT, signal.SIGTERM], list[float]()
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         numbers.append(signal.SIGHUP)
 
-    def interrupt(*_: object) -> None:
-        for number in numbers:
-            signal.signal(number, signal.SIG_IGN)
+    def interrupt(number: int, _: object) -> None:
+        if first:  # a wrapper such as make may pass one Ctrl-C on twice
+            stack.hurried = time.monotonic() - first[0] > 0.5
+            return
+        first.append(time.monotonic())
+        if number == signal.SIGINT:
+            os.write(2, b"\nStopping at a checkpoint. Ctrl-C again stops without one.\n")
         raise KeyboardInterrupt
 
-    for number in numbers:
-        signal.signal(number, interrupt)
+    before = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_IGN if first else handler)

@@ -3,14 +3,16 @@
 import importlib
 import logging
 import os
+import signal
 import sys
 import threading
+from collections.abc import Sequence
 
 from pydantic import ValidationError
 
-from millrace.errors import Refusal
-from millrace.monitor import LOG_FORMAT
-from millrace.settings import Settings
+from millrace import logs
+from millrace.errors import EngineLost, Refusal
+from millrace.settings import SECRET_PREFIX, Settings
 
 
 def read_settings() -> Settings:
@@ -23,6 +25,16 @@ def read_settings() -> Settings:
         raise Refusal("\n".join(faults)) from None
 
 
+def own_secrets(names: Sequence[str]) -> dict[str, str]:
+    """On one's own machine, a job's secret may also be a variable of just its name."""
+    found = {
+        name: os.environ.get(SECRET_PREFIX + name) or os.environ.get(name, "") for name in names
+    }
+    for name in (name for name in names if not found[name]):
+        raise Refusal(f"secrets: set the variable {name}")
+    return found
+
+
 def quieten_libraries(with_torch: bool) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if not with_torch:
@@ -33,13 +45,21 @@ def quieten_libraries(with_torch: bool) -> None:
 
 def serve_forever(service: str) -> None:
     settings = read_settings()
-    logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT)
-    logging.getLogger("millrace").setLevel(logging.INFO)
+    logs.configure(service, settings.log_format == "json")
+    # The first process of a container would otherwise ignore it while it starts.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     threading.excepthook = _crash
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     # Huge pages for torch's large CPU tensors, which otherwise spend long in page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     quieten_libraries(with_torch=service != "api")
-    importlib.import_module(f"millrace.{service}.service").serve(settings)
+    try:
+        importlib.import_module(f"millrace.{service}.service").serve(settings)
+    except Refusal:
+        raise
+    except (Exception, EngineLost):
+        logging.getLogger(__name__).critical("the service failed", exc_info=True)
+        os._exit(1)  # a library's threads may otherwise keep it alive
 
 
 def _crash(failure: threading.ExceptHookArgs) -> None:

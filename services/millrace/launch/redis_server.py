@@ -1,6 +1,7 @@
 """Finds a Redis server on this machine, or installs Valkey into the user's cache."""
 
 import asyncio
+import json
 import re
 import shutil
 import subprocess
@@ -38,9 +39,17 @@ def find_server() -> str:
     return str(prefix / "bin" / "valkey-server")
 
 
-def configuration(port: int, password: str) -> str:
-    """Loopback only and no persistence: the learner asks again for whatever Redis loses."""
-    return f'bind 127.0.0.1\nport {port}\nrequirepass {password}\nsave ""\nappendonly no\n'
+def configuration(
+    port: int, password: str, bind: str = "127.0.0.1", tls: tuple[Path, Path] | None = None
+) -> str:
+    """No persistence: the learner asks again for whatever Redis loses. `tls` is a cert and key."""
+    lines = [f"bind {bind}", f"requirepass {password}", 'save ""', "appendonly no"]
+    lines.append(f"port {0 if tls else port}")
+    if tls:
+        cert, key = (json.dumps(str(path.resolve()), ensure_ascii=False) for path in tls)
+        lines += [f"tls-port {port}", f"tls-cert-file {cert}", f"tls-key-file {key}"]
+        lines.append("tls-auth-clients no")
+    return "\n".join(lines) + "\n"
 
 
 async def _install(prefix: Path) -> None:

@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,17 +20,25 @@ from millrace.errors import Failure, Refusal
 from millrace.launch import redis_server
 from millrace.launch.layout import Seat
 from millrace.launch.process import read_settings
+from millrace.launch.secrets import initialise
 from millrace.launch.supervisor import Child
 from millrace_client.terminal import say
 
-_START_SECONDS = 120
+_START_SECONDS, _SAVE_SECONDS = 120, 900
 
 
 class Stack:
-    def __init__(self, storage: Path, token: str, port: int = 0) -> None:
-        self._storage, self._token, self._port = storage, token, free_port(port)
-        self.url = f"http://127.0.0.1:{self._port}"
-        self._children: list[Child] = []
+    """`command` and a service's name make the command that runs it."""
+
+    command: Sequence[str] = (sys.executable, "-P", "-m", "millrace", "serve")
+
+    def __init__(self, storage: Path, token_file: Path, port: int = 0) -> None:
+        self._storage, self._token_file, self._port = storage, token_file, free_port(port)
+        self._settings = read_settings()
+        self.url = f"http{'s' * bool(self._settings.tls_cert_file)}://127.0.0.1:{self._port}"
+        self.children: list[Child] = []
+        self.environment: dict[str, str] = {}
+        self.hurried = False  # whether to stop without the learner's checkpoint
         self._failure: Failure | None = None
 
     @contextmanager
@@ -45,7 +53,7 @@ class Stack:
                 # Apart from the secrets, since user code is told where it is.
                 scratch = stack.enter_context(TemporaryDirectory(prefix="millrace-"))
                 stack.callback(self._stop)
-                env = self._environment(private) | {"TMPDIR": scratch}
+                self.environment = env = self._environment(private) | {"TMPDIR": scratch}
                 self._serve("api", "api", lambda: [env | {"MILLRACE_PORT": str(self._port)}])
                 for index, seat in enumerate(seats):
                     name = f"{seat.role}-{[each.role for each in seats[:index]].count(seat.role)}"
@@ -61,42 +69,42 @@ class Stack:
     def _environment(self, private: Path) -> dict[str, str]:
         """Starts Redis unless the user has one, and returns what the services need."""
         env = {name: value for name, value in os.environ.items() if name != "MILLRACE_TOKEN"}
+        initialise(private, self._settings, "127.0.0.1", port := free_port())
         env |= {
+            "MILLRACE_TOKEN_FILE": str(self._token_file.resolve()),
+            "MILLRACE_WORKER_SECRET_FILE": str(private / "worker_secret"),
             "MILLRACE_STORAGE": str(self._storage.resolve()),
             "MILLRACE_URL": self.url,
             "MILLRACE_NAMESPACE": f"millrace-{secrets.token_hex(4)}",
         }
-        values = {"token": self._token, "worker_secret": secrets.token_urlsafe(32)}
         if env.get("MILLRACE_REDIS_URL"):
-            if fault := Bus.connect(read_settings(), retries=0).fault():
+            if fault := Bus.connect(self._settings, patient=False).fault():
                 raise Refusal(f"the Redis of MILLRACE_REDIS_URL cannot be used: {fault}")
         else:
-            port, values["redis_password"] = free_port(), secrets.token_hex(32)
-            config = private / "redis.conf"
-            config.write_text(redis_server.configuration(port, values["redis_password"]))
-            self._start(
-                "redis",
-                [redis_server.find_server(), str(config), "--dir", str(private)],
-                lambda: [env],
-            )
-            env["MILLRACE_REDIS_URL"] = f"redis://127.0.0.1:{port}"
-        for name, value in values.items():
-            (private / name).write_text(value)
-            env[f"MILLRACE_{name.upper()}_FILE"] = str(private / name)
+            server = [
+                redis_server.find_server(),
+                str(private / "redis.conf"),
+                "--dir",
+                str(private),
+            ]
+            self._start("redis", server, lambda: [env])
+            scheme = "rediss" if self._settings.tls_cert_file else "redis"
+            env["MILLRACE_REDIS_URL"] = f"{scheme}://127.0.0.1:{port}"
+            env["MILLRACE_REDIS_PASSWORD_FILE"] = str(private / "redis_password")
         return env
 
     def _serve(self, name: str, role: str, envs: Callable[[], list[dict[str, str]]]) -> None:
-        self._start(name, [sys.executable, "-P", "-m", "millrace", "serve", role], envs)
+        self._start(name, [*self.command, role], envs)
 
     def _start(
         self, name: str, command: Sequence[str], envs: Callable[[], list[dict[str, str]]]
     ) -> None:
         log = self._storage / "services" / f"{name}.log"
-        self._children.append(Child(name, command, envs, log))
+        self.children.append(Child(name, command, envs, log))
 
     def _supervise(self) -> None:
         try:
-            for child in self._children if self._failure is None else ():
+            for child in self.children if self._failure is None else ():
                 if (status := child.revive()) is not None:
                     say(f"{child.name} ended with status {status}, and was restarted", error=True)
         except Failure as failure:
@@ -105,16 +113,27 @@ class Stack:
 
     def _await_api(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        with httpx.Client(trust_env=False) as http:
+        with httpx.Client(trust_env=False, verify=self._settings.trust()) as http:
             while time.monotonic() < deadline:
-                with suppress(httpx.TransportError):
+                try:
                     if http.get(f"{self.url}/readyz").is_success:
                         return
+                except httpx.TransportError as error:
+                    if "CERTIFICATE" in str(error):
+                        raise Refusal(
+                            "the certificate must be valid for 127.0.0.1, and signed by "
+                            f"MILLRACE_TLS_CA_FILE: {error}"
+                        ) from None
                 time.sleep(0.05)
         raise Failure(f"the api was not ready within {_START_SECONDS} s")
 
     def _stop(self) -> None:
-        for child in reversed(self._children):
+        """The learner goes first, since it may have a checkpoint to save."""
+        deadline = time.monotonic() + _SAVE_SECONDS
+        for child in self.children if self._failure is None else ():
+            if child.name.startswith("learner"):
+                child.drain(lambda: not self.hurried and time.monotonic() < deadline)
+        for child in reversed(self.children):
             child.stop()
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from millrace.errors import Failure
 
-_MAX_DEATHS, _WITHIN_SECONDS = 4, 120
+_MAX_DEATHS, _WITHIN_SECONDS = 12, 120
+_REFUSED = 2
 
 
 class Child:
@@ -29,13 +30,14 @@ class Child:
 
     def revive(self) -> int | None:
         """If a process has ended, restarts them all and returns the status that it ended with."""
-        statuses = (process.poll() for process in self._processes)
-        if (status := next((each for each in statuses if each is not None), None)) is None:
+        statuses = [process.poll() for process in self._processes]
+        # A rank that has left in good order waits for the others to do so.
+        if (status := next(filter(None, statuses), None if None in statuses else 0)) is None:
             return None
         self.stop()
         now = time.monotonic()
         self._deaths = [then for then in self._deaths if now - then < _WITHIN_SECONDS] + [now]
-        if len(self._deaths) >= _MAX_DEATHS:
+        if len(self._deaths) >= _MAX_DEATHS or status == _REFUSED:
             last = self._log.read_text(errors="replace").splitlines()[-15:]
             cause = "; it may have run out of memory" if status == -signal.SIGKILL else ""
             raise Failure(
@@ -44,8 +46,18 @@ class Child:
         self._start()
         return status
 
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    def drain(self, keep_waiting: Callable[[], bool]) -> None:
+        """Asks its processes to finish what they hold, and waits for that."""
+        for process in self._processes:
+            process.terminate()
+        while self._processes[0].poll() is None and keep_waiting():
+            time.sleep(0.02)
+
     def stop(self) -> None:
-        """No service holds anything that a kill would lose."""
         if self._tether.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._tether.pid, signal.SIGKILL)

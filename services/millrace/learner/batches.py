@@ -43,7 +43,7 @@ class Batches:
         self.position = self._issued = position
         self._job, self._prompter, self._exchange = job, prompter, exchange
         train = job.train
-        self._total = math.inf if train.steps else len(prompter.order) * (train.epochs or 1)
+        self._total = math.inf if train.steps else prompter.order.draws(train.epochs or 1)
         self._entries: dict[int, Entry] = {}
         self._failures_in_a_row = 0
 
@@ -75,6 +75,8 @@ class Batches:
         A drop only moves later groups to an earlier batch, so none can grow too stale.
         """
         train = self._job.train
+        if not train.max_staleness and len(self._entries) < self._issued - self.position:
+            return  # replacements go out together, so that timing does not decide the result
         ahead = train.max_staleness + 1
         horizon = self.position
         for _ in range(min(ahead, train.steps - step + 1) if train.steps else ahead):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,11 +63,9 @@ class Companions:
         for rate, average in self._averages.items():
             self._averaged[rate].assign(average)
 
-    def state(self) -> dict[str, Any]:
-        return {f"ema_{rate}": self._policy.spread(each) for rate, each in self._averages.items()}
-
-    def tensors(self) -> list[Tensor]:
-        return [tensor for average in self._averages.values() for tensor in average.values()]
+    def state(self) -> dict[str, Tensor]:
+        averages = self._averages.items()
+        return {f"ema_{rate}/{name}": t for rate, each in averages for name, t in each.items()}
 
     @torch.no_grad()
     def teach(

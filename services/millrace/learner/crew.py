@@ -2,16 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-
-from prometheus_client import Gauge
 
 from millrace.background import repeating
 from millrace.bus.board import Budget, Heartbeat, Record
-from millrace.bus.worker import POLL_SECONDS
+from millrace.bus.presence import POLL_SECONDS
 from millrace.errors import Refusal
-from millrace.job.folder import Superseded
 from millrace.job.memory import GIB, Needs
 from millrace.learner import budgets
 from millrace.learner.lease import Lease
@@ -19,24 +17,26 @@ from millrace.learner.placement import place
 
 log = logging.getLogger(__name__)
 
-WORKERS = Gauge("millrace_workers", "Live workers", ["role"])
+_MAX_DEATHS = 5
+_GRACE_ROUNDS = 8  # a wiped Redis lacks each heartbeat until the next one comes
 
 
 class Crew:
+    """`ranks` has the id of each of the learner's ranks."""
+
     def __init__(
         self,
         lease: Lease,
         record: Record,
         needs: Needs,
-        ranks: int,
+        ranks: Sequence[str],
         log: Callable[[str, str], None],
     ) -> None:
         self._lease, self._record, self._needs, self._log = lease, record, needs, log
-        self._ranks, self._teachers = (
-            ranks,
-            {n: needs.job.teachers[n] for n in needs.sizes.teachers},
-        )
-        self._workers: list[Heartbeat] = []
+        self._ranks = ranks
+        self._teachers = {name: needs.job.teachers[name] for name in needs.sizes.teachers}
+        self.workers: list[Heartbeat] = []
+        self._missed, self._deaths = Counter[str](), Counter[str]()
         self._misfit: Refusal | None = None
         self._settled = False
 
@@ -58,18 +58,39 @@ class Crew:
             self._lease.take()
 
     def check(self) -> None:
-        """Raises if the lease is lost, or the job cannot run on the workers that there are."""
-        if not self._lease.held:
-            raise Superseded
+        """Refuses a job that cannot run on the workers that there are."""
         if self._misfit:
             raise self._misfit
-        for worker in self._workers:
+        for role, deaths in list(self._deaths.items()):
+            if deaths >= _MAX_DEATHS and self.lack():
+                raise Refusal(
+                    f"{deaths} {role} workers in a row died while loading; they may have run out "
+                    "of memory"
+                )
+        for worker in self.workers:
             if worker.attempt == self._record.attempt and worker.state == "refused" and self.lack():
                 raise Refusal(worker.error)
 
+    @property
+    def leaving(self) -> bool:
+        """Whether any of the learner's ranks has been told to stop."""
+        draining = any(w.id in self._ranks and w.state == "draining" for w in self.workers)
+        return draining or self._lease.worker.leaving
+
+    @property
+    def silent_ranks(self) -> list[int]:
+        live = {worker.id for worker in self.workers}
+        return [index for index, name in enumerate(self._ranks) if index and name not in live]
+
+    @property
+    def shared(self) -> bool:
+        """Whether the learner takes turns on a device with a worker."""
+        own = {device.id for device in self._lease.worker.devices}
+        return any(w.role != "learner" and w.devices[0].id in own for w in self.workers)
+
     def lack(self) -> str | None:
         """What the job is waiting for, if it cannot make progress with these workers."""
-        workers, record = self._workers, self._record
+        workers, record = self.workers, self._record
         if absent := self._absent(workers):
             return absent
         ready = [w for w in workers if w.attempt == record.attempt and w.state == "ready"]
@@ -88,17 +109,29 @@ class Crew:
 
     def _keep(self) -> None:
         board, record = self._lease.worker.board, self._record
-        workers = board.workers()
-        for role in ("rollout", "teacher"):
-            WORKERS.labels(role).set(sum(worker.role == role for worker in workers))
-        record.placement = self._place([worker for worker in workers if worker.role == "teacher"])
+        workers = self._count(board.workers())
+        staying = [worker for worker in workers if worker.state != "draining"]
+        record.placement = self._place([worker for worker in staying if worker.role == "teacher"])
         record.budgets = self._divide(workers)
-        rollouts = [w for w in workers if w.role == "rollout" and w.id in record.budgets]
+        rollouts = [w for w in staying if w.role == "rollout" and w.id in record.budgets]
         record.rollout_replicas = max(1, len(rollouts))
         self._lease.renew(record)
         for source, line in board.take_logs(record.attempt):
             self._log(source, line)
-        self._workers = workers
+        self.workers = workers
+
+    def _count(self, live: list[Heartbeat]) -> list[Heartbeat]:
+        """Adds those that have only just gone missing, and notes those that died loading."""
+        ids = {worker.id for worker in live}
+        missing = [w for w in self.workers if w.id not in ids and w.state != "draining"]
+        self._missed = Counter({worker.id: self._missed[worker.id] + 1 for worker in missing})
+        lost = [worker for worker in missing if self._missed[worker.id] > _GRACE_ROUNDS]
+        for worker in (w for w in (*lost, *live) if w.attempt == self._record.attempt):
+            if worker.state == "ready":
+                self._deaths[worker.role] = 0
+            elif worker.state == "loading" and worker in lost:
+                self._deaths[worker.role] += 1
+        return sorted([*live, *(w for w in missing if w not in lost)], key=lambda w: w.id)
 
     def _place(self, workers: list[Heartbeat]) -> dict[str, list[str]]:
         placement: dict[str, list[str]] = {}
@@ -139,7 +172,7 @@ class Crew:
     def _tenant(self, worker: Heartbeat) -> budgets.Tenant | None:
         needs, devices = self._needs, worker.devices
         if worker.role == "learner":
-            need = needs.learner(self._ranks) * self._ranks // len(devices)
+            need = needs.learner(len(self._ranks)) * len(self._ranks) // len(devices)
         elif worker.role == "rollout":
             need, devices = needs.rollout(), devices[: needs.job.rollout.tensor_parallel]
         elif names := [name for name, ids in self._record.placement.items() if worker.id in ids]:

@@ -1,4 +1,4 @@
-"""The job folder as one attempt writes it: logs, status and checkpoints."""
+"""The job folder as one attempt writes it: histories, logs and status."""
 
 import json
 import logging
@@ -6,14 +6,15 @@ import math
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import IO, Any, Self
 
 from pydantic import BaseModel
 
-from millrace.job.folder import Attempt
-from millrace.monitor import LOG_FORMAT
+from millrace import logs
+from millrace.errors import Failure
+from millrace.job.folder import Attempt, Status
 
 _HISTORIES = ("metrics.jsonl", "groups.jsonl", "evals.jsonl", "samples.jsonl")
 _ROLES = ("learner", "rollout", "teacher")
@@ -34,60 +35,66 @@ class Journal(logging.Handler):
     Each file is replaced by a copy and opened once, so an earlier attempt writes to nothing.
     """
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, status: Status) -> None:
         super().__init__()
-        self.setFormatter(logging.Formatter(LOG_FORMAT))
+        self.setFormatter(logs.TEXT)
         self._attempt, self._folder = attempt, attempt.folder
         self._files: dict[str, IO[bytes]] = {}
-        self._writing = threading.Lock()
+        self._writing, self._changing = threading.Lock(), threading.Lock()
         self.checkpoint = next(reversed(self._folder.checkpoints().values()), None)
         self.start = Progress()
         if self.checkpoint is not None:
-            self.start = Progress.model_validate_json(
-                (self.checkpoint / "progress.json").read_bytes()
-            )
-        self.status = self._folder.status()
+            try:
+                stored = (self.checkpoint / "progress.json").read_bytes()
+                self.start = Progress.model_validate_json(stored)
+            except (OSError, ValueError):
+                raise Failure(
+                    f"checkpoints/{self.checkpoint.name} has no valid progress.json. Delete it to "
+                    "go on from the one before."
+                ) from None
+        self.status = status
 
     def __enter__(self) -> Self:
         for name in _HISTORIES:
             self._reopen(name, self.start.history_bytes.get(name, 0))
         for role in _ROLES:
             self._reopen(f"logs/{role}.log", None)
-        logging.getLogger().addHandler(self)
+        evaluated = (self._folder.path / "evals.jsonl").read_bytes().splitlines()
+        self.evaluations: list[dict[str, Any]] = list(map(json.loads, evaluated))
         self.set_status(state="running", attempt=self._attempt.number, step=self.start.step)
+        logging.getLogger().addHandler(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         logging.getLogger().removeHandler(self)
         for file in self._files.values():
-            file.close()
+            with suppress(OSError):
+                file.close()
 
     def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         self._write(name, "".join(json.dumps(_finite(line)) + "\n" for line in lines))
 
     def log(self, role: str, line: str) -> None:
-        self._write(f"logs/{role}.log", line + "\n")
+        with suppress(OSError, KeyError):  # a full disk is reported where it costs a result
+            self._write(f"logs/{role}.log", line + "\n")
 
     def emit(self, record: logging.LogRecord) -> None:
         self.log("learner", self.format(record))
 
     def set_status(self, **changes: Any) -> None:
-        if (status := self.status.model_copy(update=changes)) != self.status:
-            self._attempt.set_status(status)
-            self.status = status
+        with self._changing:
+            if (status := self.status.model_copy(update=changes)) != self.status:
+                self._attempt.set_status(status)
+                self.status = status
 
-    def save(self, progress: Progress, write_tensors: Callable[[Path], None], keep: int) -> None:
-        """Older checkpoints go only once the new one is whole."""
+    def stamped(self, progress: Progress) -> Progress:
+        """With where the histories end now."""
+        sizes = {name: self._files[name].tell() for name in _HISTORIES}
+        return progress.model_copy(update={"history_bytes": sizes})
+
+    def sync(self) -> None:
         for name in _HISTORIES:
             os.fsync(self._files[name].fileno())
-        sizes = {name: self._files[name].tell() for name in _HISTORIES}
-        with self._attempt.stage(f"checkpoints/step-{progress.step:06d}") as folder:
-            folder.mkdir()
-            write_tensors(folder)
-            stamped = progress.model_copy(update={"history_bytes": sizes})
-            (folder / "progress.json").write_text(stamped.model_dump_json())
-        for old in list(self._folder.checkpoints().values())[:-keep]:
-            self._attempt.delete(f"checkpoints/{old.name}")
 
     def _reopen(self, name: str, size: int | None) -> None:
         with self._attempt.stage(name) as staged:

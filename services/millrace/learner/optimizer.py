@@ -6,7 +6,6 @@ With several ranks, each holds the rows of every tensor that it holds of the mod
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -85,16 +84,13 @@ class Optimizer:
         """Makes the model's weights the rounded master weights."""
         self._policy.assign(self.master)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Tensor]:
         """The live tensors, to save or to load into."""
-        adam = {
-            name: {
-                key: tensor if key == "step" else self._policy.spread({name: tensor})[name]
-                for key, tensor in self._adam.state[master].items()
-            }
+        return {
+            f"{kind}/{name}": tensor
             for name, master in self.master.items()
+            for kind, tensor in {"master": master, **self._adam.state[master]}.items()
         }
-        return {"master": self._policy.spread(self.master), "adam": adam}
 
     def tensors(self) -> list[Tensor]:
         moments = [tensor for state in self._adam.state.values() for tensor in state.values()]

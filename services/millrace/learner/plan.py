@@ -1,14 +1,13 @@
 """What follows from a job and its data, worked out once an attempt."""
 
 import math
-from collections.abc import Sequence
 
-from millrace.data.order import Order
-from millrace.data.rows import RowFile
-from millrace.job.checks import planned_steps, renderer_for
-from millrace.job.folder import JobFolder
+from millrace.errors import Refusal
+from millrace.job.checks import renderer_for
+from millrace.job.folder import Attempt
+from millrace.job.inputs import Inputs
 from millrace.job.memory import GIB, Needs
-from millrace.job.sections import Source
+from millrace.job.tables import Tables
 from millrace.learner.batches import Entry
 from millrace.learner.contexts import contexts_for
 from millrace.learner.lessons import Lesson
@@ -19,27 +18,34 @@ from millrace.learner.trainer import TrainerSettings
 
 
 class Plan:
-    def __init__(self, folder: JobFolder) -> None:
+    def __init__(self, attempt: Attempt) -> None:
+        folder, self._scratch = attempt.folder, attempt.scratch
         self.job = job = folder.job()
-        self._files = folder.files()
-        self.renderer = renderer_for(job)
-        sampling, order = (
-            job.sampling,
-            self._order(job.data, job.seed if job.train.shuffle else None),
-        )
+        manifest, sampling = folder.manifest(), job.sampling
+        for digest in {*manifest.files.values(), *manifest.tables.values()}:
+            if not folder.input(digest).is_file():
+                raise Refusal(f"the job folder lacks inputs/{digest}; resume with the job file")
+        self._inputs = inputs = Inputs(manifest.files, folder.input, attempt.scratch)
+        self.model, self.renderer = inputs.model(job.spec()), renderer_for(job, inputs)
+        tables = Tables(job, inputs, manifest.tables, folder.input)
         self.training = Prompter(
-            order, self.renderer, sampling.group_size, sampling.max_tokens, sampling.temperature
-        )
-        self.evaluation = job.eval and Prompter(
-            self._order(job.eval.data, None),
+            tables.training,
             self.renderer,
-            job.eval.samples,
-            job.eval.max_tokens or sampling.max_tokens,
-            job.eval.temperature,
+            sampling.group_size,
+            sampling.max_tokens,
+            sampling.temperature,
         )
-        self.steps = planned_steps(job, len(order))
-        self._agents = sorted(order.agents)
-        self.needs = Needs(job, folder.manifest().sizes)
+        self.evaluations: dict[str, Prompter] = {}
+        for name, each in job.eval_sets.items():
+            self.evaluations[name] = Prompter(
+                tables.evaluations[name],
+                self.renderer,
+                each.samples,
+                each.max_tokens or sampling.max_tokens,
+                each.temperature,
+                first=sum(len(earlier.order) for earlier in self.evaluations.values()),
+            )
+        self.steps, self.needs = manifest.sizes.steps, Needs(job, manifest.sizes)
 
     def trainer_settings(
         self, ranks: int, budget: int | None, memory: int, pack_tokens: int | None
@@ -51,13 +57,13 @@ class Plan:
         )
         limits = {"auto": 0.8 * spare, "always": 0.0, "never": math.inf}
         return TrainerSettings(
-            model=job.spec(),
-            algorithms=list(dict.fromkeys(map(job.algorithm_for, self._agents))),
+            model=self.model,
+            algorithms=list(dict.fromkeys(map(job.algorithm_for, self.needs.sizes.agents))),
             temperature=job.sampling.temperature,
             minibatches=train.minibatches,
             pack_tokens=pack_tokens or train.pack_tokens,
             adam=AdamSettings(train.betas, train.adam_eps, train.weight_decay, train.max_grad_norm),
-            files=self._files,
+            files=self._inputs.code(job, self._scratch / "code"),
             freeze_router=job.model.freeze_router,
             activation_bytes=limits[train.activation_checkpointing],
             compile=train.compile,
@@ -70,6 +76,3 @@ class Plan:
         if algorithm.teaches_itself:
             contexts = contexts_for(row, entry.group, algorithm, self.renderer)
         return Lesson(entry.group, algorithm, scopes_of(self.job, row.agent), contexts)
-
-    def _order(self, sources: Sequence[Source], seed: int | None) -> Order:
-        return Order([RowFile(s.path, self._files[s.path], s.agent) for s in sources], seed)

@@ -1,5 +1,6 @@
 """The prompts that the learner issues, for training and for evaluation."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ class Prompter:
     samples: int
     max_tokens: int
     temperature: float
+    first: int = 0  # the ticket of its first row; those of evaluation sets must not meet
 
     def prompts(
         self, numbers: Sequence[int], version: int, evaluation: int | None = None
@@ -24,7 +26,7 @@ class Prompter:
         encoded = self.renderer.encode(rows) if rows else []
         return [
             Prompt(
-                ticket=Ticket(number, evaluation),
+                ticket=Ticket(self.first + number, evaluation),
                 agent=row.agent,
                 row=row.json,
                 tokens=tokens,
@@ -32,6 +34,7 @@ class Prompter:
                 max_tokens=min(self.max_tokens, self.renderer.vocabulary.context - len(tokens)),
                 temperature=self.temperature,
                 oldest_version=version,
+                chat=json.dumps({"prompt": row.prompt, "tools": row.tools}),
             )
             for number, row, tokens in zip(numbers, rows, encoded, strict=True)
         ]

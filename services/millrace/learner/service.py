@@ -9,13 +9,14 @@ from typing import NoReturn
 import torch
 from redis import RedisError
 
+from millrace import logs
 from millrace.background import repeating
+from millrace.bus.presence import POLL_SECONDS, Presence
 from millrace.bus.streams import delete_all_streams
-from millrace.bus.worker import POLL_SECONDS, Worker
 from millrace.errors import Failure, Refusal, describe
-from millrace.job.folder import Attempt, JobFolder, State, Superseded
+from millrace.job.folder import Attempt, Fault, JobFolder, State, Status, Superseded
 from millrace.job.storage import Storage
-from millrace.learner.controller import Cancelled, Controller
+from millrace.learner.controller import Controller, Interrupted
 from millrace.learner.journal import Journal
 from millrace.learner.lease import Lease
 from millrace.learner.trainers import Trainers
@@ -25,6 +26,9 @@ from millrace.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_MAX_DEATHS = 5  # at one step
+_RESERVE_BYTES = 2**17
+
 
 def serve(settings: Settings) -> NoReturn:
     # These are torchrun's variables.
@@ -33,51 +37,97 @@ def serve(settings: Settings) -> NoReturn:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     ranks = Ranks.join(device, settings.rendezvous, index, int(os.environ.get("WORLD_SIZE", 1)))
-    trainers, hardware = Trainers(device, ranks), ranks.gather(identify(device)[0])
+    own = settings.model_copy(update={"port": 0}) if local else settings
+    worker = Presence("learner", own, ranks.gather(identify(device)[0]))
+    trainers = Trainers(device, ranks, worker.id)
     if ranks.index:
-        trainers.follow()
-    worker, storage = Worker("learner", settings, hardware), Storage(settings.storage)
-    lease = Lease(worker)
-    with repeating(lease.renew, 1.0):
-        while True:
-            if not (lease.take() and (folder := storage.next_job())):
-                time.sleep(2 * POLL_SECONDS)
+        with repeating(lambda: worker.report(state="draining" if worker.leaving else "ready"), 0.2):
+            trainers.follow()
+    else:
+        _lead(Lease(worker), settings, trainers)
+        trainers.dismiss()
+    worker.leave()
+
+
+def _lead(lease: Lease, settings: Settings, trainers: Trainers) -> None:
+    """Until any rank is told to stop."""
+    worker, storage = lease.worker, Storage(settings.storage)
+
+    def leaving() -> bool:
+        others = worker.board.workers() if len(trainers.ids) > 1 else []
+        return worker.leaving or any(w.id in trainers.ids and w.state == "draining" for w in others)
+
+    with repeating(lease.renew, 0.25):
+        while not leaving():
+            if not (lease.take() and (queue := storage.queue())):
+                time.sleep(POLL_SECONDS)
                 continue
             delete_all_streams(worker.bus)
-            with suppress(Superseded):
-                _attempt(folder, lease, settings, trainers)
+            try:
+                with suppress(Superseded):
+                    _attempt(queue[0].folder, lease, settings, trainers)
+                worker.report(error=None)
+            except (OSError, Refusal) as error:
+                worker.report(error=f"cannot use the storage folder: {describe(error)}")
+                log.error("%s", worker.heartbeat.error)
+                time.sleep(2)
+            logs.context.update(job=None, step=None)
             if lease.take():
                 delete_all_streams(worker.bus)
+    lease.release()
 
 
 def _attempt(folder: JobFolder, lease: Lease, settings: Settings, trainers: Trainers) -> None:
     fault = folder.fault()
+    lease.renew()
+    if not lease.held:
+        return
     attempt = Attempt(folder)
-    with Journal(attempt) as journal:
-        log.info(
-            "attempt %d at job %s, from step %d",
-            attempt.number,
-            folder.path.name,
-            journal.start.step,
-        )
-        if fault and fault.pack_tokens:
-            log.warning("%s", fault.error)
-            journal.set_status(pack_tokens=fault.pack_tokens)
-        state: State = "done"
-        reason = None
+    # Read behind the fence, where nothing but a cancellation or a pause can change it.
+    if (status := folder.status()).ended:
+        return
+    attempt.reserve(_RESERVE_BYTES)
+    logs.context.update(job=folder.path.name)
+    if status.state == "running" and not fault:
+        status.restarts = [*status.restarts[-19:], status.step]
+    state: State = "done"
+    reason, journal = None, None
+    with ExitStack() as outer:
         try:
-            if fault and not fault.pack_tokens:
-                raise (Refusal if fault.refused else Failure)(fault.error)
+            _refuse_repeats(status, fault)
+            journal = outer.enter_context(Journal(attempt, status))
+            step = journal.start.step
+            log.info("attempt %d at job %s, from step %d", attempt.number, folder.path.name, step)
+            if fault:
+                log.warning("%s", fault.error)
+                journal.set_status(pack_tokens=fault.pack_tokens)
             with ExitStack() as stack:
                 Controller(attempt, journal, lease, settings, trainers, stack).run()
-        except Cancelled:
-            state = "cancelled"
+        except Interrupted as interruption:
+            state = interruption.state
         except (Superseded, RedisError):
             raise  # the job is still in the queue, for the next attempt
         except Exception as error:
-            started = journal.status.step > journal.start.step
+            started = journal and journal.status.step > journal.start.step
             state = "refused" if isinstance(error, Refusal) and not started else "failed"
             reason = describe(error)
+            if isinstance(error, OSError):
+                reason = (
+                    f"the job folder cannot be written: {error}. Make room, and resume the job."
+                )
             log.error("%s", reason, exc_info=not isinstance(error, Refusal | Failure))
         log.info("the job is %s", state)
-        journal.set_status(state=state, stage="", error=reason)
+        attempt.reserve(0)
+        attempt.clear()
+        attempt.set_status((journal.status if journal else status).ending(state, reason))
+
+
+def _refuse_repeats(status: Status, fault: Fault | None) -> None:
+    """Raises what ended the earlier attempts, if another would end the same way."""
+    if fault and not fault.pack_tokens:
+        raise (Refusal if fault.refused else Failure)(fault.error)
+    if status.restarts[-_MAX_DEATHS:] == [status.step] * _MAX_DEATHS:
+        raise Failure(
+            f"the learner died {_MAX_DEATHS} times in a row after step {status.step}; it may have "
+            "run out of memory. Set model.lora, add learner ranks, or lower train.pack_tokens."
+        )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from millrace.data.order import Draw
 from millrace.job.schema import Job
 from millrace.learner.batches import Entry, is_flat
 from millrace.learner.lessons import Lesson
@@ -74,28 +75,21 @@ def ledger_lines(job: Job, step: int | None, batch: Sequence[Entry]) -> list[Lin
     ]
 
 
-def sample_lines(step: int, batch: Sequence[Entry]) -> list[Line]:
-    """The best and the worst sample of the first two trained groups."""
-    lines = []
-    for draw, group, _ in [entry for entry in batch if entry.fate == "trained"][:2]:
-        ranked = sorted(group.samples, key=lambda s: (s.reward is None, -(s.reward or 0)))
-        about = {
-            "step": step,
-            "source": draw.row.source,
-            "row": draw.position,
-            "agent": group.agent,
-        }
-        lines += [
-            about
-            | {
-                "prompt": draw.row.prompt,
-                "completion": s.text,
-                "reward": s.reward,
-                "finish": s.finish,
-            }
-            for s in dict.fromkeys([ranked[0], ranked[-1]])
-        ]
-    return lines
+def sample_lines(job: Job, step: int, batch: Sequence[Entry]) -> list[Line]:
+    everything = job.keep_samples == "all"
+    shown = batch if everything else [entry for entry in batch if entry.fate == "trained"][:2]
+    return [line for draw, group, _ in shown for line in readable(step, draw, group, everything)]
+
+
+def readable(step: int, draw: Draw, group: Group, everything: bool) -> list[Line]:
+    """Every sample of the group, or its best and its worst."""
+    ranked = sorted(group.samples, key=lambda s: (s.reward is None, -(s.reward or 0)))
+    row = draw.row
+    about = {"step": step, "source": row.source, "row": draw.position, "agent": row.agent}
+    return [
+        about | {"prompt": row.prompt, "completion": s.text, "reward": s.reward, "finish": s.finish}
+        for s in (group.samples if everything else dict.fromkeys(ranked[:1] + ranked[-1:]))
+    ]
 
 
 def count_samples(tally: Tally, group: Group, scopes: Sequence[str]) -> None:
@@ -104,6 +98,8 @@ def count_samples(tally: Tally, group: Group, scopes: Sequence[str]) -> None:
         tally.add("entropy", -sample.logprobs, scopes)
         tally.add("length", len(sample.logprobs), scopes)
         tally.add("truncated", sample.finish == "length", scopes)
+        tally.add("reward_errors", sample.mishap == "error", scopes)
+        tally.add("reward_timeouts", sample.mishap == "timeout", scopes)
         if sample.reward is not None:
             tally.add("reward", sample.reward, scopes)
         for name, value in sample.extra.items():

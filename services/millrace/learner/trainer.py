@@ -2,9 +2,10 @@
 
 import logging
 import math
-import warnings
+import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from millrace.errors import Failure, describe
+from millrace.errors import Failure
+from millrace.learner import shards
 from millrace.learner.companions import Companions
 from millrace.learner.lessons import Item, Lesson, by_algorithm, exact, items_of
 from millrace.learner.optimizer import AdamSettings, Optimizer
@@ -28,7 +30,7 @@ from millrace.objectives.loss import Totals, example_loss, is_dead
 from millrace.objectives.settings import Algorithm
 from millrace.objectives.surrogates import SURROGATES
 from millrace.objectives.tally import Tally
-from millrace.usercode import load_function
+from millrace.usercode.loading import load_function
 from millrace.vocabulary import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -114,18 +116,25 @@ class Trainer:
                 version[name] = whole.cpu()
         return version
 
-    def save(self, folder: Path) -> None:
-        self._checkpoint("save", folder)
+    def seed(self, job_seed: int, step: int) -> None:
+        """Our own code draws nothing, but a user's advantage or surrogate may."""
+        seed = int(np.random.SeedSequence([job_seed, step]).generate_state(1)[0])
+        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+            set_seed(seed)
+
+    def save(self, folder: Path, copy: bool = True) -> Future[None]:
+        """Training may go on at once, if a `copy` is what is written."""
+        state = {name: tensor.to("cpu", copy=copy) for name, tensor in self._state().items()}
+        return shards.write(folder, state, self._ranks)
 
     def load(self, folder: Path) -> None:
-        """Whatever the number of ranks that saved it."""
-        self._checkpoint("load", folder)
+        shards.read(folder, self._state(), self._ranks)
         self.optimizer.refresh()
         self.companions.refresh()
 
     def sleep(self) -> None:
         """Frees the device's memory."""
-        for tensor in (*self.optimizer.tensors(), *self.companions.tensors()):
+        for tensor in (*self.optimizer.tensors(), *self.companions.state().values()):
             tensor.data = tensor.data.cpu()
         for model in self.companions.models:
             model.sleep()
@@ -133,7 +142,7 @@ class Trainer:
     def wake(self) -> None:
         for model in self.companions.models:
             model.wake()
-        for tensor in (*self.optimizer.tensors(), *self.companions.tensors()):
+        for tensor in (*self.optimizer.tensors(), *self.companions.state().values()):
             tensor.data = tensor.data.to(self.policy.device)
 
     def _within_memory(self, work: Callable[[], T]) -> T:
@@ -254,19 +263,5 @@ class Trainer:
     def _import(self, reference: str) -> Callable[..., Any]:
         return load_function(reference, self._settings.files.get(reference.rpartition(":")[0]))
 
-    def _checkpoint(self, action: str, folder: Path) -> None:
-        from torch.distributed import checkpoint  # slow to import, and not needed to start
-
-        state = {**self.optimizer.state(), **self.companions.state()}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            try:
-                getattr(checkpoint, action)(
-                    state,
-                    checkpoint_id=folder,
-                    no_dist=self._ranks.size == 1,
-                    process_group=self._ranks.group,
-                )
-            except checkpoint.api.CheckpointException as error:  # not an Exception
-                cause, _ = next(iter(error.failures.values()))
-                raise Failure(f"cannot {action} a checkpoint: {describe(cause)}") from None
+    def _state(self) -> dict[str, Tensor]:
+        return self.optimizer.state() | self.companions.state()

@@ -24,10 +24,10 @@ T = TypeVar("T")
 class Trainers:
     """Only one thread may use it, since every call is a series of collectives."""
 
-    def __init__(self, device: torch.device, ranks: Ranks) -> None:
-        self._device, self.ranks = device, ranks
+    def __init__(self, device: torch.device, ranks: Ranks, own_id: str) -> None:
+        self._device, self.ranks, self.ids = device, ranks, ranks.gather(own_id)
         self._trainer: Trainer | None = None
-        self._fault = Path(os.devnull)
+        self._fault, self._dismissed = Path(os.devnull), False
 
     @contextmanager
     def opened(self, settings: TrainerSettings, fault: Path) -> Iterator[None]:
@@ -49,10 +49,13 @@ class Trainers:
     def wake(self) -> None:
         self.call(Trainer.wake)
 
-    def follow(self) -> NoReturn:
-        """The life of every rank but 0."""
-        while True:
+    def follow(self) -> None:
+        """The life of every rank but 0, until it is dismissed."""
+        while not self._dismissed:
             self._command(None)
+
+    def dismiss(self) -> None:
+        self._command(Trainers._dismiss)
 
     def _command(self, function: Callable[..., Any] | None, *arguments: Any) -> Any:
         try:
@@ -85,6 +88,9 @@ class Trainers:
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return method(self._trainer, *arguments)
+
+    def _dismiss(self) -> None:
+        self._dismissed = True
 
     def _close(self) -> None:
         self._trainer = None

@@ -1,16 +1,13 @@
-"""Models from and to disk, and their LoRA adapters."""
+"""Models from disk, and their LoRA adapters."""
 
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from millrace.errors import Refusal, describe
-from millrace.models.device import dtype_named
 from millrace.vocabulary import Lora, ModelSpec
 
 _ROUTERS = ("gate", "router")
@@ -62,7 +59,7 @@ def add_adapter(model: PreTrainedModel, lora: Lora) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(lora.seed)
         try:
-            inject_adapter_in_model(_config(model, lora), model)
+            inject_adapter_in_model(adapter_config(model, lora), model)
         except ValueError as error:
             raise Refusal(f"model.lora: {error}") from error
 
@@ -75,27 +72,7 @@ def scale_adapter(model: nn.Module, scale: float) -> None:
             module.set_scale("default", scale)
 
 
-def export(
-    spec: ModelSpec, version: Mapping[str, Tensor], folder: Path, adapter: Path | None
-) -> None:
-    """Writes a version as a `transformers` model; under LoRA merged, with the adapter apart."""
-    model: Any = load_model(spec, dtype_named(spec.weights_dtype))
-    prefix = ""
-    if spec.lora:
-        from peft import get_peft_model
-
-        model, prefix = get_peft_model(model, _config(model, spec.lora)), "base_model.model."
-    for name, tensor in version.items():
-        parameter = model.get_parameter(prefix + name)
-        parameter.data = tensor.to(parameter.dtype)
-    if spec.lora:
-        model.peft_config["default"].revision = spec.revision
-        model.save_pretrained(adapter, save_embedding_layers=False)
-        model = model.merge_and_unload()
-    model.save_pretrained(folder)
-
-
-def _config(model: PreTrainedModel, lora: Lora) -> Any:
+def adapter_config(model: PreTrainedModel, lora: Lora) -> Any:
     from peft import LoraConfig
 
     layers = {

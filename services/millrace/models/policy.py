@@ -98,10 +98,6 @@ class Policy:
                 values if target.dtype == self.weights_dtype else values.to(self.weights_dtype)
             )
 
-    def spread(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Tensors shaped like this rank's parameters, as parts of distributed ones."""
-        return {name: self.ranks.like(self.parameters[name], t) for name, t in tensors.items()}
-
     def sleep(self) -> None:
         """Moves the weights to the host."""
         self._reshard()

@@ -58,25 +58,20 @@ class Ranks:
         )
         return root
 
+    def rows(self, count: int) -> range:
+        """This rank's share of that many rows, as FSDP2 cuts them."""
+        each = -(-count // self.size)
+        return range(count)[self.index * each : (self.index + 1) * each]
+
     def part(self, tensor: Tensor) -> Tensor:
-        """This rank's rows of a whole tensor, as FSDP2 cuts it."""
         if self.size == 1:
             return tensor
-        rows = -(-len(tensor) // self.size)
-        return tensor[self.index * rows : (self.index + 1) * rows]
+        return tensor[(rows := self.rows(len(tensor))).start : rows.stop]
 
     def local(self, parameter: Any) -> Tensor:
         """This rank's rows of a sharded parameter or gradient, to read or write in place."""
         found: Tensor = parameter.detach() if self.size == 1 else parameter.detach().to_local()
         return found
-
-    def like(self, parameter: Any, local: Tensor) -> Any:
-        """Rows of the same shape as `local(parameter)`, as a part of one distributed tensor."""
-        if self.size == 1:
-            return local
-        return type(parameter.detach()).from_local(
-            local, self.mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
-        )
 
     def whole(self, parameter: Any, dtype: torch.dtype) -> Tensor:
         """A copy of a sharded parameter, gathered in `dtype`."""

@@ -9,7 +9,7 @@ from millrace.errors import Failure
 from millrace.objectives.advantages import Estimator, Outcomes
 from millrace.objectives.settings import Algorithm
 from millrace.objectives.surrogates import Loss, Surrogate, Tokens
-from millrace.usercode import their_traceback
+from millrace.usercode.loading import their_traceback
 
 
 def as_estimator(name: str, function: Callable[..., Any]) -> Estimator:

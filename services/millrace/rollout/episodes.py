@@ -1,5 +1,6 @@
 """From a prompt to a group: what the engine is asked, and how its answers become samples."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from millrace.data.tokenizer import Vocabulary
 from millrace.engines.protocol import Completion, Request
-from millrace.rewards.pool import Verdict
+from millrace.rewards.scorer import Case, Verdict
 from millrace.vocabulary import Group, Prompt, Sample, Ticket, Trace
 
 
@@ -53,10 +54,22 @@ class Episodes:
         return any(text in decode(tokens[-len(text.encode()) - 1 :]) for text in self.stop)
 
 
+def case_of(prompt: Prompt, group: Group, steps: int) -> Case:
+    return Case(
+        texts=[sample.text for sample in group.samples],
+        row=prompt.row,
+        prompt=json.loads(prompt.chat).get("prompt"),
+        agent=prompt.agent,
+        ids=[[i for t in s.traces for i in t.tokens[t.chosen].tolist()] for s in group.samples],
+        step=prompt.oldest_version,
+        steps=steps,
+    )
+
+
 def rewarded(group: Group, verdicts: Sequence[Verdict]) -> Group:
     samples = tuple(
-        replace(sample, reward=verdict.reward, feedback=verdict.feedback, extra=verdict.extra)
-        for sample, verdict in zip(group.samples, verdicts, strict=True)
+        replace(sample, reward=v.reward, feedback=v.feedback, extra=v.extra, mishap=v.mishap)
+        for sample, v in zip(group.samples, verdicts, strict=True)
     )
     error = next((verdict.error for verdict in verdicts if verdict.error), None)
     return replace(group, samples=samples, error=error)

@@ -1,27 +1,29 @@
-"""One attempt's work on a rollout worker: take prompts, generate, reward, route."""
+"""One attempt's work on a rollout worker: take prompts, play and reward them, route the groups."""
 
+import asyncio
 import logging
 import math
-import threading
-from concurrent.futures import Future
-from functools import partial
+from collections import Counter as Count
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from prometheus_client import Counter
 
 from millrace.bus.streams import READY, Claim, Consumer, score_stream
 from millrace.bus.worker import Session
-from millrace.engines.protocol import Completion, Engine
 from millrace.errors import describe
 from millrace.job.schema import Job
-from millrace.rewards.pool import RewardPool, Verdict
-from millrace.rollout.episodes import Episodes, rewarded
-from millrace.vocabulary import Group, Prompt
+from millrace.rewards.scorer import Scorer
+from millrace.rollout.episodes import Episodes, case_of, rewarded
+from millrace.rollout.sampler import Sampler
+from millrace.vocabulary import GENERATING, REWARDING, Group, Prompt
 
 log = logging.getLogger(__name__)
 
 TOKENS = Counter("millrace_generated_tokens", "Tokens sampled")
 GROUPS = Counter("millrace_generated_groups", "Groups passed on")
-REWARD_ERRORS = Counter("millrace_reward_errors", "Rewards that failed or timed out")
+MISHAPS = Counter("millrace_reward_mishaps", "Samples whose reward failed or timed out", ["kind"])
+MISHAPS.labels("error"), MISHAPS.labels("timeout")
 
 
 class Pipeline:
@@ -29,86 +31,88 @@ class Pipeline:
         self,
         job: Job,
         prompts: Consumer[Prompt],
-        engine: Engine,
+        sampler: Sampler,
         episodes: Episodes,
-        rewards: RewardPool,
+        scorer: Scorer,
     ) -> None:
-        self._job, self._prompts, self._engine = job, prompts, engine
-        self._episodes, self._rewards = episodes, rewards
-        self._generating = 0  # samples
-        self._events = threading.Condition()
-        self._generated: list[tuple[Claim[Prompt], Future[list[Completion]]]] = []
-        self._scored: list[tuple[Claim[Prompt], Group, list[Future[Verdict]]]] = []
+        self._job, self._prompts, self._sampler = job, prompts, sampler
+        self._episodes, self._scorer = episodes, scorer
+        self.samples = Count({GENERATING: 0, REWARDING: 0})
+        self._moved = asyncio.Event()
 
-    def feed(self, session: Session) -> None:
-        """Hands the engine every waiting prompt that fits in this replica's share."""
-        job = self._job
+    async def run(self, session: Session, connected: Callable[[], bool]) -> None:
+        """Until the session is over, the weights are out of reach, or the worker has drained."""
+        tasks: set[asyncio.Task[None]] = set()
+        async with asyncio.TaskGroup() as group:
+            while not session.over.is_set() and connected():
+                room = self._limit(session) - self.samples[GENERATING]
+                if room > 0 and not session.worker.leaving:
+                    for claim in await asyncio.to_thread(self._take, room):
+                        tasks.add(task := group.create_task(self._work(claim)))
+                        task.add_done_callback(tasks.discard)
+                    await asyncio.sleep(0)  # for the tasks to be counted
+                elif not tasks:
+                    break
+                else:
+                    self._moved.clear()
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._moved.wait(), 0.2)
+            for task in tasks:
+                task.cancel()
+
+    def _limit(self, session: Session) -> int:
+        """This replica's share of the samples in flight."""
+        job, replicas = self._job, session.record.rollout_replicas
         window = (job.train.max_staleness + 1) * job.train.groups_per_step
-        share = math.ceil(window / session.record.rollout_replicas) * job.sampling.group_size
-        if session.record.rollout_replicas == 1:
-            share = job.rollout.max_samples
-        limit = min(job.rollout.max_samples, share)
-        with self._events:
-            if not self._events.wait_for(lambda: self._generating < limit, timeout=0.2):
-                return
+        share = math.ceil(window / replicas) * job.sampling.group_size
+        if replicas == 1 and job.train.max_staleness == 0:
+            # The whole batch at once, so that timing has no say in what is computed together.
+            return max(share, job.rollout.max_samples)
+        return job.rollout.max_samples if replicas == 1 else min(share, job.rollout.max_samples)
+
+    def _take(self, room: int) -> list[Claim[Prompt]]:
         claims: list[Claim[Prompt]] = []
-        room = limit - self._generating
         while room > 0:
-            count = math.ceil(room / job.sampling.group_size)
+            count = math.ceil(room / self._job.sampling.group_size)
             if not (more := self._prompts.take(count, wait=0 if claims else 0.2)):
                 break
             claims += more
             room -= sum(claim.message.samples for claim in more)
-        with self._events:
-            self._generating += sum(claim.message.samples for claim in claims)
-        futures = self._engine.generate([self._episodes.request(claim.message) for claim in claims])
-        for claim, future in zip(claims, futures, strict=True):
-            future.add_done_callback(partial(self._on_generated, claim))
+        return claims
 
-    def drain(self) -> None:
-        """Moves finished work on, away from the engine's thread and the rewards'."""
-        with self._events:
-            self._events.wait_for(lambda: self._generated or self._scored, timeout=0.2)
-            generated, self._generated = self._generated, []
-            scored, self._scored = self._scored, []
-        for claim, future in generated:
-            if error := future.exception():
-                self._prompts.retry(claim, f"generation failed: {describe(error)}")
-            else:
-                self._reward(claim, self._episodes.group(claim.message, future.result()))
-        for claim, group, verdicts in scored:
-            REWARD_ERRORS.inc(sum(verdict.result().error is not None for verdict in verdicts))
-            self._route(claim, rewarded(group, [verdict.result() for verdict in verdicts]))
-
-    def _on_generated(self, claim: Claim[Prompt], future: Future[list[Completion]]) -> None:
-        with self._events:
-            self._generating -= claim.message.samples
-            self._generated.append((claim, future))
-            self._events.notify_all()
-
-    def _reward(self, claim: Claim[Prompt], group: Group) -> None:
-        if (reward := self._job.reward_for(group.agent)) is None:
-            self._route(claim, group)
+    async def _work(self, claim: Claim[Prompt]) -> None:
+        prompt = claim.message
+        try:
+            with self._counting(GENERATING, prompt):
+                completions = await self._sampler.generate(self._episodes.request(prompt))
+        except Exception as error:
+            cause = f"generation failed: {describe(error)}"
+            await asyncio.to_thread(self._prompts.retry, claim, cause)
             return
-        verdicts = [self._rewards.score(reward, s.text, claim.message.row) for s in group.samples]
-        pending = set(verdicts)
+        group = self._episodes.group(prompt, completions)
+        if terms := self._job.reward_for(group.agent):
+            with self._counting(REWARDING, prompt):
+                case = case_of(prompt, group, self._job.train.steps or 0)
+                group = rewarded(group, await self._scorer.score(terms, case))
+        await asyncio.to_thread(self._route, claim, group)
 
-        def on_scored(verdict: Future[Verdict]) -> None:
-            with self._events:
-                pending.remove(verdict)
-                if not pending:
-                    self._scored.append((claim, group, verdicts))
-                    self._events.notify_all()
-
-        for verdict in verdicts:
-            verdict.add_done_callback(on_scored)
+    @contextmanager
+    def _counting(self, doing: str, prompt: Prompt) -> Iterator[None]:
+        self.samples[doing] += prompt.samples
+        try:
+            yield
+        finally:
+            self.samples[doing] -= prompt.samples
+            self._moved.set()
 
     def _route(self, claim: Claim[Prompt], group: Group) -> None:
+        job, destination, number = self._job, READY, group.ticket.number
         if group.error:
-            log.warning("group %d: reward %s", group.ticket.number, group.error)
-        job, destination = self._job, READY
+            log.warning("group %d: reward %s", number, group.error, extra={"group": number})
         if group.ticket.evaluation is None and (alias := job.teacher_for(group.agent)):
             destination = score_stream(job.router.instance(alias))
         self._prompts.finish(claim.entry, destination, group)
         TOKENS.inc(sum(len(sample.logprobs) for sample in group.samples))
         GROUPS.inc()
+        for sample in (sample for sample in group.samples if sample.mishap):
+            MISHAPS.labels(sample.mishap).inc()

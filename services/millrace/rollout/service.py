@@ -1,54 +1,61 @@
 """The rollout worker. It holds nothing that matters, so replicas may come and go."""
 
+import asyncio
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import replace
 from typing import NoReturn
 
-from millrace.background import repeating
 from millrace.bus.messages import decode_prompt
+from millrace.bus.presence import Presence
 from millrace.bus.streams import PROMPTS, Consumer
-from millrace.bus.worker import POLL_SECONDS, Session, Worker
+from millrace.bus.worker import Session, follow
 from millrace.data.tokenizer import load_vocabulary
 from millrace.engines.shelf import Shelf
 from millrace.errors import Refusal
+from millrace.job.code import running_code
+from millrace.job.fetch import fetched
 from millrace.job.memory import Needs, Sizes
 from millrace.job.schema import parse_job
 from millrace.models.device import identify, pick_device
-from millrace.rewards.pool import RewardPool
-from millrace.rollout.code import fetch_code
 from millrace.rollout.episodes import Episodes
 from millrace.rollout.pipeline import Pipeline
-from millrace.settings import Settings
+from millrace.rollout.sampler import Sampler
+from millrace.settings import Settings, job_secrets
 from millrace.weights.subscriber import Subscriber
 
 
 def serve(settings: Settings) -> NoReturn:
     device = pick_device(settings.device)
-    worker, shelf = Worker("rollout", settings, identify(device)), Shelf(device, settings.vllm_args)
-    worker.follow(lambda session: _serve_attempt(session, worker, shelf, settings.url))
+    worker, shelf = (
+        Presence("rollout", settings, identify(device)),
+        Shelf(device, settings.vllm_args),
+    )
+    follow(worker, lambda session: asyncio.run(_serve_attempt(session, shelf, settings)))
 
 
-def _serve_attempt(session: Session, worker: Worker, shelf: Shelf, api_url: str) -> None:
-    record = session.record
-    job = parse_job(record.job)
-    with ExitStack() as stack:
-        enter, limits = stack.enter_context, job.rollout
-        code = fetch_code(record, api_url, worker.secret, Path(enter(TemporaryDirectory())))
-        rewards = enter(
-            RewardPool(job.rewards, code, limits.reward_processes, limits.reward_timeout)
-        )
-        vocabulary, devices = load_vocabulary(job.spec()), limits.tensor_parallel
+async def _serve_attempt(session: Session, shelf: Shelf, settings: Settings) -> None:
+    record, worker = session.record, session.worker
+    job, inputs = (
+        parse_job(record.job),
+        fetched(settings, record.job_id, record.files, session.wait),
+    )
+    async with AsyncExitStack() as stack:
+        enter, devices = stack.enter_context, job.rollout.tensor_parallel
+        code = running_code(job, inputs, job_secrets(job.secrets), settings.cache)
+        scorer, model = await stack.enter_async_context(code), inputs.model(job.spec())
+        episodes = Episodes(load_vocabulary(model), job.seed, job.sampling.stop)
         if not worker.heartbeat.can_split(devices):
             raise Refusal(f"rollout.tensor_parallel: {worker.id} has {len(worker.devices)} GPUs")
         while (budget := session.record.budgets.get(worker.id)) is None:
-            if session.over.wait(POLL_SECONDS / 2):
-                return
+            session.wait()
         needs = Needs(job, Sizes.model_validate(record.sizes))
-        specs = {"policy": needs.engine(None, budget.memory, worker.memory)}
+        specs = {"policy": replace(needs.engine(None, budget.memory, worker.memory), model=model)}
         engine = enter(worker.housing(lambda: shelf.hold(specs), devices, budget))["policy"]
-        weights = Subscriber(record.weights, record.attempt, worker.secret, engine.apply)
+        weights = Subscriber(
+            record.weights, record.attempt, settings, engine.apply, record.weights_tls
+        )
 
         @contextmanager
         def turn() -> Iterator[None]:
@@ -57,14 +64,17 @@ def _serve_attempt(session: Session, worker: Worker, shelf: Shelf, api_url: str)
                 weights.settle(1.0)
                 yield
 
+        def connected() -> bool:
+            """A worker that is cut off from the learner lets its prompts go to others."""
+            trouble = weights.trouble
+            return not trouble or time.monotonic() - trouble[0] < settings.lapse_seconds
+
         enter(engine.serving(turn))
         enter(weights)
+        while weights.version is None:
+            session.wait(trouble[1] if (trouble := weights.trouble) else None)
         prompts = enter(Consumer(session.streams, PROMPTS, worker.id, decode_prompt).renewing())
-        episodes = Episodes(vocabulary, job.seed, job.sampling.stop)
-        pipeline = Pipeline(job, prompts, engine, episodes, rewards)
-        enter(repeating(pipeline.drain, 0))
-        while weights.version is None and not session.over.wait(POLL_SECONDS / 5):
-            pass
-        worker.report(state="ready", models=[job.model.path])
-        while not session.over.is_set():
-            pipeline.feed(session)
+        pipeline = Pipeline(job, prompts, Sampler(engine), episodes, scorer)
+        worker.work = lambda: dict(+pipeline.samples)
+        worker.report(state="ready", models=[job.model.path], error=None)
+        await pipeline.run(session, connected)

@@ -2,16 +2,20 @@
 
 import math
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
 from millrace.background import repeating
 from millrace.bus.board import Budget
 from millrace.bus.messages import decode_group
+from millrace.bus.presence import POLL_SECONDS, Presence
 from millrace.bus.streams import Consumer, score_stream
-from millrace.bus.worker import POLL_SECONDS, Session, Worker
+from millrace.bus.worker import Session, follow
 from millrace.engines.shelf import Shelf
 from millrace.errors import Refusal
+from millrace.job.fetch import fetched
+from millrace.job.inputs import Inputs
 from millrace.job.memory import Needs, Sizes
 from millrace.job.schema import parse_job
 from millrace.models.device import identify, pick_device
@@ -21,12 +25,17 @@ from millrace.teacher.instance import Instance
 
 def serve(settings: Settings) -> NoReturn:
     device = pick_device(settings.device)
-    worker, shelf = Worker("teacher", settings, identify(device)), Shelf(device, settings.vllm_args)
-    worker.follow(lambda session: _serve_attempt(session, worker, shelf))
+    worker, shelf = (
+        Presence("teacher", settings, identify(device)),
+        Shelf(device, settings.vllm_args),
+    )
+    follow(worker, lambda session: _serve_attempt(session, shelf, settings))
 
 
-def _serve_attempt(session: Session, worker: Worker, shelf: Shelf) -> None:
-    needs = Needs(parse_job(session.record.job), Sizes.model_validate(session.record.sizes))
+def _serve_attempt(session: Session, shelf: Shelf, settings: Settings) -> None:
+    worker, first = session.worker, session.record
+    needs = Needs(parse_job(first.job), Sizes.model_validate(first.sizes))
+    inputs = fetched(settings, first.job_id, first.files, session.wait)
     if not needs.sizes.teachers:
         shelf.hold({})
 
@@ -37,29 +46,31 @@ def _serve_attempt(session: Session, worker: Worker, shelf: Shelf) -> None:
             name for name, ids in record.placement.items() if budget and worker.id in ids
         ], budget
 
-    while not session.over.is_set():
+    while not (session.over.is_set() or worker.leaving):
         names, budget = current = assignment()
         with ExitStack() as stack:
             if names and budget:
-                _host(names, budget, needs, session, worker, shelf, stack)
+                worker.report(state="loading", models=[])
+                _host(names, budget, needs, inputs, session, shelf, stack)
             worker.report(state="ready", models=names)
-            while assignment() == current and not session.over.wait(POLL_SECONDS):
-                pass
+            while assignment() == current and not worker.leaving:
+                session.wait(seconds=POLL_SECONDS)
 
 
 def _host(
     names: list[str],
     budget: Budget,
     needs: Needs,
+    inputs: Inputs,
     session: Session,
-    worker: Worker,
     shelf: Shelf,
     stack: ExitStack,
 ) -> None:
-    job, specs = needs.job, {}
+    job, worker, specs = needs.job, session.worker, {}
     for name in names:
         share = budget.memory and budget.memory * needs.teacher(name) // budget.need
-        specs[name] = needs.engine(name, share, worker.memory)
+        spec = needs.engine(name, share, worker.memory)
+        specs[name] = replace(spec, model=inputs.model(spec.model))
     devices = max(spec.tensor_parallel for spec in specs.values())
     try:
         engines = stack.enter_context(worker.housing(lambda: shelf.hold(specs), devices, budget))
@@ -68,7 +79,9 @@ def _host(
 
     def work(name: str, instance: Instance) -> None:
         replicas = len(session.record.placement.get(name, ())) or 1
-        instance.work(math.ceil(job.train.groups_per_step / replicas))
+        # A synchronous job can be repeated bit for bit, so timing must not decide its packs.
+        share = math.ceil(job.train.groups_per_step / replicas)
+        instance.work(share if job.train.max_staleness else 1)
 
     for name, engine in engines.items():
         groups = Consumer(session.streams, score_stream(name), worker.id, decode_group)

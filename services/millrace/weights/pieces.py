@@ -39,7 +39,11 @@ def describe_tensors(tensors: Mapping[str, Tensor]) -> list[wire.TensorInfo]:
 
 
 def allocate(infos: Sequence[wire.TensorInfo]) -> HostCopy:
-    return HostCopy([Slot(info.name, info.dtype, tuple(info.shape)) for info in infos])
+    """Raises ValueError for tensors that cannot be. Memory is taken only as it is written."""
+    try:
+        return HostCopy([Slot(info.name, info.dtype, tuple(info.shape)) for info in infos])
+    except (KeyError, OSError, OverflowError, RuntimeError, TypeError) as error:
+        raise ValueError(f"a snapshot lists tensors that cannot be held: {error}") from None
 
 
 def cut(new: Sequence[Bits], old: Sequence[Bits] | None) -> Iterator[wire.Piece]:
@@ -68,9 +72,8 @@ def patch(arrays: Sequence[Bits], piece: wire.Piece) -> None:
     expected = len(target)
     if piece.changed:
         try:
-            flags = (
-                zstandard.ZstdDecompressor().stream_reader(piece.changed).read(-(-expected // 8))
-            )
+            reader = zstandard.ZstdDecompressor(max_window_size=PIECE_BYTES)
+            flags = reader.stream_reader(piece.changed).read(-(-expected // 8))
         except zstandard.ZstdError as error:
             raise ValueError(str(error)) from None
         places = np.flatnonzero(np.unpackbits(np.frombuffer(flags, np.uint8))[:expected].view(bool))

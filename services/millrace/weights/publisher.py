@@ -10,7 +10,7 @@ import grpc
 from prometheus_client import Counter
 from torch import Tensor
 
-from millrace.settings import address, bears
+from millrace.settings import Settings, address, bears
 from millrace.weights import pieces
 from millrace.weights.v1 import weights_pb2 as wire
 from millrace.weights.v1 import weights_pb2_grpc as service
@@ -41,14 +41,20 @@ class _Published:
 class Publisher(service.WeightServiceServicer):
     """Serves one attempt's versions while it is entered."""
 
-    def __init__(self, attempt: str, secret: str, host: str, port: int = 0) -> None:
-        self._attempt, self._secret = attempt, secret
+    def __init__(self, attempt: str, settings: Settings) -> None:
+        self._attempt, self._secret = attempt, settings.secret("worker_secret")
         self._latest: _Published | None = None
         self._changed = threading.Condition()
         self._threads = ThreadPoolExecutor(MAX_SUBSCRIBERS, thread_name_prefix="publisher")
         self._server = grpc.server(self._threads, options=[*KEEPALIVE, ("grpc.so_reuseport", 0)])
         service.add_WeightServiceServicer_to_server(self, self._server)
-        self.port = self._server.add_insecure_port(address(host, port))
+        listen = address(settings.bind, settings.weights_port)
+        if settings.tls_key_file and settings.tls_cert_file:
+            pair = settings.tls_key_file.read_bytes(), settings.tls_cert_file.read_bytes()
+            port = self._server.add_secure_port(listen, grpc.ssl_server_credentials([pair]))
+        else:
+            port = self._server.add_insecure_port(listen)
+        self.address = address(settings.advertise or settings.bind, port)
 
     def __enter__(self) -> Self:
         self._server.start()
@@ -92,6 +98,7 @@ class Publisher(service.WeightServiceServicer):
         if request.attempt != self._attempt:
             context.abort(grpc.StatusCode.NOT_FOUND, "that attempt has ended")
         held = request.version if request.HasField("version") else -1
+        context.send_initial_metadata(())
         context.add_callback(self._wake)
         while latest := self._await_other_than(held, context):
             kind = "delta" if held in latest.deltas else "snapshot"

@@ -34,6 +34,7 @@ class Prompt(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     OLDEST_VERSION_FIELD_NUMBER: _builtins.int
+    CHAT_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     row: _builtins.str
     """The row's JSON, as the user wrote it."""
@@ -43,6 +44,8 @@ class Prompt(_message.Message):
     max_tokens: _builtins.int
     temperature: _builtins.float
     oldest_version: _builtins.int
+    chat: _builtins.str
+    """JSON of the row's `prompt` and `tools`, as the chat template got them."""
     def __init__(
         self,
         *,
@@ -53,10 +56,11 @@ class Prompt(_message.Message):
         max_tokens: _builtins.int = ...,
         temperature: _builtins.float = ...,
         oldest_version: _builtins.int = ...,
+        chat: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "max_tokens", b"max_tokens", "oldest_version", b"oldest_version", "row", b"row", "samples", b"samples", "temperature", b"temperature", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "chat", b"chat", "max_tokens", b"max_tokens", "oldest_version", b"oldest_version", "row", b"row", "samples", b"samples", "temperature", b"temperature", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -127,6 +131,7 @@ class Sample(_message.Message):
     FEEDBACK_FIELD_NUMBER: _builtins.int
     EXTRA_FIELD_NUMBER: _builtins.int
     TEACHER_LOGPROBS_FIELD_NUMBER: _builtins.int
+    MISHAP_FIELD_NUMBER: _builtins.int
     logprobs: _builtins.bytes
     """float32."""
     versions: _builtins.bytes
@@ -138,6 +143,8 @@ class Sample(_message.Message):
     feedback: _builtins.str
     teacher_logprobs: _builtins.bytes
     """float32."""
+    mishap: _builtins.str
+    """`error` or `timeout`, if that befell its reward."""
     @_builtins.property
     def traces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Trace]: ...
     @_builtins.property
@@ -154,10 +161,11 @@ class Sample(_message.Message):
         feedback: _builtins.str | None = ...,
         extra: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         teacher_logprobs: _builtins.bytes | None = ...,
+        mishap: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_feedback", b"_feedback", "_reward", b"_reward", "_teacher_logprobs", b"_teacher_logprobs", "feedback", b"feedback", "reward", b"reward", "teacher_logprobs", b"teacher_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_feedback", b"_feedback", "_reward", b"_reward", "_teacher_logprobs", b"_teacher_logprobs", "extra", b"extra", "feedback", b"feedback", "finish", b"finish", "logprobs", b"logprobs", "reward", b"reward", "teacher_logprobs", b"teacher_logprobs", "text", b"text", "traces", b"traces", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_feedback", b"_feedback", "_reward", b"_reward", "_teacher_logprobs", b"_teacher_logprobs", "extra", b"extra", "feedback", b"feedback", "finish", b"finish", "logprobs", b"logprobs", "mishap", b"mishap", "reward", b"reward", "teacher_logprobs", b"teacher_logprobs", "text", b"text", "traces", b"traces", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__feedback: _TypeAlias = _typing.Literal["feedback"]  # noqa: Y015
     _WhichOneofArgType__feedback: _TypeAlias = _typing.Literal["_feedback", b"_feedback"]  # noqa: Y015

@@ -27,6 +27,7 @@ class TorchEngine(QueueingEngine):
         prepack(self._policy.model)
         self._kind: Any = Cohort if self._policy.packs else UnpackedCohort
         self._cache_tokens = spec.cache_bytes // max(self._policy.cache_bytes_per_token, 1)
+        self._max_samples = spec.max_samples
         self._cohorts: list[Cohort | UnpackedCohort] = []
         self._branches: dict[Order, list[Branch]] = {}
 
@@ -82,11 +83,13 @@ class TorchEngine(QueueingEngine):
 
     def _admit(self) -> list[Cohort | UnpackedCohort]:
         room = self._cache_tokens - sum(cohort.cache_tokens for cohort in self._cohorts)
+        seats = self._max_samples - sum(len(cohort.branches) for cohort in self._cohorts)
         admitted: list[Order] = []
         with self._changed:
             while self._admissible():
-                needed = cache_tokens([order.request for order in (*admitted, self._waiting[0])])
-                if needed > room and (admitted or self._cohorts):
+                requests = [order.request for order in (*admitted, self._waiting[0])]
+                crowded = sum(len(request.seeds) for request in requests) > seats
+                if (crowded or cache_tokens(requests) > room) and (admitted or self._cohorts):
                     break
                 admitted.append(self._waiting.popleft())
         self._running += admitted

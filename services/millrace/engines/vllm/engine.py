@@ -185,6 +185,7 @@ async def _start(spec: EngineSpec, device: torch.device, options: Mapping[str, A
         "dtype": str(compute_dtype(model, device)).removeprefix("torch."),
         "tensor_parallel_size": spec.tensor_parallel,
         "max_model_len": spec.max_length and spec.max_length + 1,
+        "max_num_seqs": spec.max_samples,
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         # The default would report log-probs from before the temperature.

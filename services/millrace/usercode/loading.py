@@ -9,6 +9,8 @@ from typing import Any
 
 from millrace.errors import Refusal, describe
 
+_folders: list[str] = []  # the one whose modules user code imports as its neighbours
+
 
 def load_function(reference: str, file: Path | None) -> Callable[..., Any]:
     """Resolves `FILE.py:NAME`, whose file is stored at `file`, or `package.module:NAME`."""
@@ -26,7 +28,7 @@ def load_function(reference: str, file: Path | None) -> Callable[..., Any]:
 def their_traceback(error: BaseException) -> str:
     """The error with the user's frames, and without ours or the import system's."""
     ours = (
-        str(Path(__file__).parent),
+        str(Path(__file__).parents[1]),
         "<frozen ",
         str(Path(traceback.__file__).parent / "asyncio"),
     )
@@ -39,9 +41,23 @@ def their_traceback(error: BaseException) -> str:
 
 
 def _import_file(shown: str, file: Path) -> Any:
+    _look_in(str(file.parent))
     # Registered under a name of its own, which dataclasses need and no real module has.
-    name = f"_millrace_user_{file.name}"
+    name = f"_millrace_user_{file.stem}"
     module = sys.modules[name] = type(sys)(name)
     module.__file__ = str(file)
     exec(compile(file.read_bytes(), shown, "exec", dont_inherit=True), module.__dict__)
     return module
+
+
+def _look_in(folder: str) -> None:
+    """Forgets the last folder's modules, since this one may have others of the same names."""
+    if _folders == [folder]:
+        return
+    for last in _folders:
+        sys.path.remove(last)
+        for name, module in list(sys.modules.items()):
+            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(f"{last}/"):
+                del sys.modules[name]
+    _folders[:] = [folder]
+    sys.path.insert(0, folder)

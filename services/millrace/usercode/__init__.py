@@ -1,0 +1,1 @@
+"""Running a job's own code, apart from the services."""
