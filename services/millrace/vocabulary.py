@@ -113,6 +113,11 @@ class ModelSpec:
     compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     lora: Lora | None = None
     trust_remote_code: bool = False
+    called: str = field(default="", compare=False)  # in the job, if `path` is a copy of it
+
+    @property
+    def name(self) -> str:
+        return self.called or self.path
 
 
 @dataclass(frozen=True)

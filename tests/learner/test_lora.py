@@ -35,7 +35,7 @@ def test_only_the_adapter_trains_and_travels_and_both_exports_agree(models, tmp_
     with trainer.companions.reference() as reference:
         start = assert_scores(reference, tiny.plain_model(models(kind)))
     spec = trainer.policy.spec
-    Exporter(spec, spec.path).write(trainer.gather(), tmp_path / "adapter")
+    Exporter(spec).write(trainer.gather(), tmp_path / "adapter")
     merge_adapter(spec, tmp_path / "adapter", tmp_path / "model")
     trained = assert_scores(trainer.policy, tiny.plain_model(tmp_path / "model"))
     assert_scores(

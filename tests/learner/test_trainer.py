@@ -241,7 +241,7 @@ def test_the_export_is_the_published_version_and_loads_as_it_stands(models, tmp_
         lessons_for(models(), algorithms),
     )
     trainer.train(lessons, RATE)
-    Exporter(spec, spec.path).write(trainer.gather(), tmp_path)
+    Exporter(spec).write(trainer.gather(), tmp_path)
     config = (tmp_path / "config.json").read_text()
     assert json.loads(config)["dtype"] == "bfloat16"
     assert "millrace" not in config

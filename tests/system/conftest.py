@@ -108,7 +108,7 @@ def server(tmp_path_factory):
     command = [MILLRACE, "up", "--port", "0", "--storage", storage]
     command += ["--rollout-replicas", "2", "--teacher-replicas", "2"]
     env = os.environ | {"OMP_NUM_THREADS": "1", "MILLRACE_TOKEN": "test-token"}
-    env["HF_MODULES_CACHE"] = str(storage / "modules")
+    env |= {"HF_MODULES_CACHE": str(storage / "modules"), "MILLRACE_CACHE": str(storage / "cache")}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
         try:
             url = next(

@@ -50,7 +50,7 @@ def pin_revision(path: str, revision: str | None) -> str | None:
 
 def load_vocabulary(spec: ModelSpec) -> Vocabulary:
     """Runs none of a model's own code, even if the job trusts it."""
-    path, folder = spec.path, _small_files(spec.path, spec.revision)
+    path, folder = spec.name, _small_files(spec.path, spec.revision)
     generation = folder / "generation_config.json"
     try:
         stored = json.loads((folder / "config.json").read_bytes())

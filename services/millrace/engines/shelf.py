@@ -54,7 +54,7 @@ class Shelf:
             raise
         except Exception as error:
             log.exception("%s does not load", spec.model.path)
-            raise Refusal(f"model {spec.model.path} does not run: {describe(error)}") from error
+            raise Refusal(f"model {spec.model.name} does not run: {describe(error)}") from error
 
     def _uses_vllm(self, spec: EngineSpec) -> bool:
         if spec.kind == "torch" or (spec.kind == "auto" and self._device.type != "cuda"):

@@ -51,7 +51,7 @@ class Inputs:
             with suppress(OSError):  # another worker was first
                 staged.rename(folder)
             shutil.rmtree(staged, ignore_errors=True)
-        return replace(spec, path=str(folder))
+        return replace(spec, path=str(folder), called=spec.path)
 
     def code_names(self, job: Job) -> list[str]:
         """The job's Python files, their neighbours, and what it includes."""

@@ -105,7 +105,7 @@ class Checkpoints:
 
     @cached_property
     def _exporter(self) -> Exporter:
-        return Exporter(self._plan.model, self._plan.job.model.path)
+        return Exporter(self._plan.model)
 
     @property
     def _kind(self) -> str:

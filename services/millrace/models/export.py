@@ -13,12 +13,9 @@ from millrace.vocabulary import ModelSpec
 
 
 class Exporter:
-    """Loading changes torch's global state, so it is done here and `write` may run in any thread.
+    """Loading changes torch's global state, so it is done here and `write` may run in any thread."""
 
-    `base` is what an adapter calls its model.
-    """
-
-    def __init__(self, spec: ModelSpec, base: str) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         self._model: Any = load_model(spec, dtype_named(spec.weights_dtype))
         self._prefix = "base_model.model." if spec.lora else ""
         if spec.lora:
@@ -26,7 +23,7 @@ class Exporter:
 
             self._model = get_peft_model(self._model, adapter_config(self._model, spec.lora))
             config = self._model.peft_config["default"]
-            config.base_model_name_or_path, config.revision = base, spec.revision
+            config.base_model_name_or_path, config.revision = spec.name, spec.revision
         self._empty()
 
     def write(self, version: Mapping[str, Tensor], folder: Path) -> None:

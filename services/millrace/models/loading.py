@@ -24,10 +24,10 @@ def load_model(spec: ModelSpec, dtype: torch.dtype | Literal["auto"]) -> PreTrai
             output_loading_info=True,
         )
     except Exception as error:
-        raise Refusal(f"model {spec.path} does not load: {describe(error)}") from error
+        raise Refusal(f"model {spec.name} does not load: {describe(error)}") from error
     model: PreTrainedModel = loaded[0]
     if missing := sorted(loaded[1]["missing_keys"]):
-        raise Refusal(f"model {spec.path} has no weights for {', '.join(missing[:5])}")
+        raise Refusal(f"model {spec.name} has no weights for {', '.join(missing[:5])}")
     return model
 
 
