@@ -9,7 +9,7 @@ TORCH := $(if $(GPU),torch==2.14.0,torch==2.13.0)
 WITH_VLLM := dev,vllm
 EXTRAS := $(if $(GPU),$(WITH_VLLM),dev)
 
-.PHONY: help install run test test-install test-deploy test-vllm test-gpu chaos lint format proto bench bench-gpu
+.PHONY: help install run test test-faults test-install test-deploy test-vllm test-gpu chaos lint format proto bench bench-gpu
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -27,6 +27,9 @@ run: install ## Train recipes/quickstart.yaml
 
 test: install ## Run the tests
 	$(BIN)/pytest
+
+test-faults: install ## Test stalls, signals, full disks, partitions and hostile requests
+	$(BIN)/pytest tests/faults
 
 test-install: install ## Install the wheel and the last commit afresh, and train with each
 	$(BIN)/pytest tests/install

@@ -11,12 +11,12 @@ from millrace.job.schema import parse_job
 from millrace.job.tables import Tables, tabulate
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=60, pause=0.02):
     """Waits for a true value, and returns it."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

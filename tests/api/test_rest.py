@@ -1,33 +1,14 @@
 """The api alone, with no learner to take its jobs."""
 
-import hashlib
 import json
+import shutil
 
 import pytest
-from fastapi.testclient import TestClient
 
 from millrace.api.service import create_app
 from millrace.errors import Refusal
 from millrace.job.storage import Storage
-
-ROWS = b'{"prompt": "hi", "answer": "a"}\n'
-DIGEST = hashlib.sha256(ROWS).hexdigest()
-
-
-@pytest.fixture
-def api(settings):
-    with TestClient(create_app(settings), headers={"Authorization": "Bearer user-token"}) as http:
-        assert http.post("/v1/files", content=ROWS).json() == {"digest": DIGEST, "size": len(ROWS)}
-        yield http
-
-
-@pytest.fixture
-def body(models):
-    def make(job_id=None, digest=DIGEST, **settings):
-        job = {"model": str(models()), "data": "rows.jsonl", "reward": "exact"} | settings
-        return {"id": job_id, "job": job, "files": {"rows.jsonl": digest}}
-
-    return make
+from tests.api.conftest import DIGEST, ROWS
 
 
 @pytest.mark.parametrize("header", ["", "Bearer wrong", "Bearer worker-secret", "Basic user-token"])
@@ -83,7 +64,9 @@ def test_each_refusal_has_its_status_and_cause(api, body, settings):
     assert [path.name for path in (settings.storage / "jobs").iterdir()] == ["taken"]
 
 
-def test_what_a_checkpoint_depends_on_cannot_change_on_resume(api, body, settings):
+def test_what_a_checkpoint_depends_on_cannot_change_on_resume(
+    api, body, settings, models, tmp_path
+):
     api.post("/v1/jobs", json=body("one"))
     api.post("/v1/jobs/one/cancel")
     (settings.storage / "jobs/one/checkpoints/step-000004").mkdir(parents=True)
@@ -91,10 +74,14 @@ def test_what_a_checkpoint_depends_on_cannot_change_on_resume(api, body, setting
     for changed, named in [
         (body(seed=1, digest=other), "seed, data: cannot change"),
         (body(algorithm={"clip_high": 0.3}), "algorithm.clip_high: cannot change"),
+        (body(model=str(models(seed=1))), "model.path: cannot change"),
         (body(train={"steps": 3}), "train.steps: the job has a checkpoint at step 4"),
     ]:
         assert api.post("/v1/jobs/one/resume", json=changed).json()["detail"].startswith(named)
-    resumed = api.post("/v1/jobs/one/resume", json=body(train={"steps": 9})).json()
+    moved = str(shutil.copytree(models(), tmp_path / "moved"))
+    resaved = api.post("/v1/files", content=ROWS.replace(b"\n", b"\r\n")).json()["digest"]
+    same = body(digest=resaved, model=moved, train={"steps": 9})
+    resumed = api.post("/v1/jobs/one/resume", json=same).json()
     assert (resumed["state"], resumed["step"], resumed["steps"]) == ("queued", 4, 9)
 
 

@@ -38,6 +38,11 @@ def hungry(tokens, algorithm):
     (loss := -tokens.advantages * tokens.ratio).register_hook(once)
     return loss
 
+def noisy(tokens, algorithm):
+    import torch
+
+    return -tokens.advantages * tokens.ratio * torch.rand_like(tokens.ratio)
+
 def ranks(group, algorithm):
     return group.centred.sign()
 """

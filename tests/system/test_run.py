@@ -29,21 +29,41 @@ def has_mark(process, mark):
     return False
 
 
-def test_the_same_command_again_extends_a_job_exactly(job_file, tmp_path, env):
-    job = job_file(train={"max_staleness": 0}, eval={"data": "rows.jsonl", "every": 3})
+def test_a_run_that_is_killed_moved_and_extended_ends_bit_for_bit_as_an_unbroken_one(
+    job_file, tmp_path, env
+):
+    """With dropped groups, an EMA teacher, a reference and a surrogate that draws numbers."""
+    job = job_file(
+        model={"weights_dtype": "bfloat16"},
+        reward="rewards.py:patchy",
+        algorithm={"name": "sdpo", "success_threshold": 0.1, "teacher": "ema"}
+        | {"surrogate": "rewards.py:noisy", "kl": {"coef": 0.1}, "dynamic_sampling": True},
+        train={"max_staleness": 0, "warmup_steps": 20},
+        rollout={"max_samples": 8},
+        eval={"data": "rows.jsonl", "every": 3},
+        checkpoint={"every": 4},
+    )
 
-    def run(name, steps):
-        output = tmp_path / name
-        done = millrace("run", job, "--output", output, "--set", f"train.steps={steps}", env=env)
+    def run(*arguments):
+        done = millrace("run", *arguments, "--set", "train.steps=40", env=env)
         assert done.returncode == 0, done.stderr
-        assert done.stdout.endswith(f"The model is in {output / 'model'}\n")
         return done.stdout
 
-    shown = run("unbroken", 6)
-    assert all(text in shown for text in ("step 6/6  reward", "evaluation at step 6", " left"))
-    run("first", 3)
+    shown = run(job, "--output", tmp_path / "unbroken")
+    assert all(text in shown for text in ("step 40/40  reward", "evaluation at step 6", " left"))
+    assert shown.endswith(f"The model is in {tmp_path / 'unbroken/model'}\n")
+    command = [MILLRACE, "run", job, "--output", tmp_path / "first", "--set", "train.steps=36"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=env) as process:
+        until(lambda: list(tmp_path.glob("first/checkpoints/step-*[1-9]?")), seconds=200)
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with suppress(psutil.Error):
+                member.kill()
+    assert not (tmp_path / "first/model").exists()
     (tmp_path / "first").rename(tmp_path / "moved")
-    run("moved", 6)
+    for name in ("rows.jsonl", "rewards.py", "job.json"):
+        (tmp_path / name).unlink()
+    left = set((tmp_path / "tmp").iterdir())
+    run(tmp_path / "moved")
     for name in (
         "model/model.safetensors",
         "groups.jsonl",
@@ -54,7 +74,7 @@ def test_the_same_command_again_extends_a_job_exactly(job_file, tmp_path, env):
         assert (tmp_path / "moved" / name).read_bytes() == (
             tmp_path / "unbroken" / name
         ).read_bytes()
-    assert not list((tmp_path / "tmp").iterdir())
+    assert set((tmp_path / "tmp").iterdir()) == left
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
@@ -73,25 +93,8 @@ def test_no_process_outlives_an_interrupted_run(job_file, tmp_path, env, how):
     until(lambda: not [p for p in family if p.is_running() and p.status() != "zombie"], seconds=10)
     if how == signal.SIGINT:
         assert (process.returncode, b"Traceback" in errors) == (130, False)
-
-
-def test_a_killed_worker_is_restarted_and_no_row_is_lost(job_file, tmp_path, env):
-    command = [MILLRACE, "run", job_file(train={"epochs": 20}), "--output", tmp_path / "out"]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=env
-    ) as process:
-        next(line for line in process.stdout if line.startswith(b"step"))
-        next(
-            p for p in psutil.Process(process.pid).children() if p.cmdline()[-1] == "rollout"
-        ).kill()
-        errors = process.communicate(timeout=200)[1]
-    assert (process.returncode, b"was restarted" in errors) == (0, True)
-    groups = read_lines(tmp_path / "out/groups.jsonl")
-    assert (
-        len({(g["row"], g["epoch"]) for g in groups if g["fate"] == "trained"})
-        == len(groups)
-        == 320
-    )
+        step = read_lines(tmp_path / "out/metrics.jsonl")[-1]["step"]
+        assert f"goes on from step {step}.".encode() in errors
 
 
 def lose_data(folder):

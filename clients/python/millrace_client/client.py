@@ -39,6 +39,7 @@ class JobInfo:
     stall: str | None  # why there has been no progress for a while
     bottleneck: str | None  # rollout, reward, teacher or learner
     best: int | None  # the step of the checkpoint that `eval.keep_best` keeps
+    restarts: list[int]  # the steps at which the last few learners died
     notes: list[str]
     checkpoints: list[int] | None = None  # this and `job` are left out of a list of jobs
     job: dict[str, Any] | None = None

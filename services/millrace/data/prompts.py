@@ -11,6 +11,8 @@ from millrace.data.tokenizer import Vocabulary
 from millrace.errors import Refusal, describe
 from millrace.vocabulary import Ids
 
+_MAX_TOKEN_CHARACTERS = 32  # on average, in any real text
+
 
 class Overlong(Refusal):
     """A prompt leaves no room in the model's context."""
@@ -52,6 +54,12 @@ class Renderer:
         tokenizer, context = self.vocabulary.tokenizer, self.vocabulary.context
         texts = [self.text(row) for row in rows]
         for row, text in zip(rows, texts, strict=True):
+            # Tokenizing takes a hundred times the text's size in memory.
+            if len(text) > _MAX_TOKEN_CHARACTERS * context:
+                raise Overlong(
+                    f"{row.place}: field 'prompt' has {len(text)} characters, which leaves no "
+                    f"room in the model's context of {context} tokens"
+                )
             try:
                 text.encode()
             except UnicodeEncodeError:
