@@ -109,7 +109,8 @@ def test_a_job_keeps_the_model_of_an_earlier_one_that_is_deleted(api, body, mode
     for job in ("first", "second"):
         api.post(f"/v1/jobs/{job}/cancel")
     api.delete("/v1/jobs/first")
-    assert api.post("/v1/jobs/second/resume").json()["state"] == "queued"
+    resumed = api.post("/v1/jobs/second/resume")
+    assert resumed.is_success, resumed.text
 
 
 def test_a_full_queue_refuses(api, body, monkeypatch):

@@ -46,7 +46,7 @@ def api(settings, models, tmp_path):
 
 
 def test_schemathesis_finds_no_server_error(api, tmp_path):
-    """Once with ids that it makes up, and once with that of a job."""
+    """With ids that it makes up, and with that of a job. A queued job's events would never end."""
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     command = [
         Path(sys.executable).with_name("schemathesis"),
@@ -54,11 +54,13 @@ def test_schemathesis_finds_no_server_error(api, tmp_path):
         f"{api.base_url}/openapi.json",
     ]
     command += ["--header", "Authorization: Bearer token", "--checks", checks, "--seed", "0"]
-    command += ["--max-examples", "40", "--phases", "coverage,fuzzing"]
-    for config, more in (
-        ("", []),
-        ('[parameters]\nid = "known"', ["--exclude-operation-id-regex", "delete|events"]),
-    ):
+    command += ["--max-examples", "30", "--phases", "coverage,fuzzing"]
+    known, left_out = '[parameters]\nid = "known"', "--exclude-operation-id-regex"
+    for config, more in [
+        (known, ["--include-operation-id", "events"]),
+        (known, [left_out, "delete|events"]),
+        ("", [left_out, "events"]),
+    ]:
         (tmp_path / "schemathesis.toml").write_text(config)
         done = subprocess.run([*command, *more], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-4000:]

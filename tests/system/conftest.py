@@ -94,11 +94,11 @@ class Server:
         assert info.state == events[-1].data["state"] == state, info.error
         return Run(info, self.storage / "jobs" / job_id)
 
-    def train(self, path, state="done"):
-        return self.finish(self.client.submit(load_job(path)).id, state)
+    def train(self, path, state="done", overrides=()):
+        return self.finish(self.client.submit(load_job(path, overrides)).id, state)
 
-    def command(self, *arguments):
-        return millrace(*arguments, env=self.env)
+    def command(self, *arguments, **options):
+        return millrace(*arguments, env=self.env, **options)
 
 
 def millrace(*arguments, **options):
@@ -114,6 +114,7 @@ def server(tmp_path_factory):
     command += ["--rollout-replicas", "2", "--teacher-replicas", "2"]
     env = os.environ | {"OMP_NUM_THREADS": "1", "MILLRACE_TOKEN": "test-token"}
     env |= {"HF_MODULES_CACHE": str(storage / "modules"), "MILLRACE_CACHE": str(storage / "cache")}
+    env["MILLRACE_SECRET_JUDGE_KEY"] = "the-judges-key"
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
         try:
             url = next(

@@ -153,3 +153,6 @@ def test_a_folder_that_holds_something_else_is_left_alone(job_file, tmp_path):
 def test_check_counts_the_rows_and_shows_the_prompts(job_file):
     found = json.loads(millrace("check", job_file(rows=7), "--json").stdout)
     assert (found["rows"], found["prompts"][0]) == (7, "<begin>u:say 0<turn>a:")
+    assert [trial["reward"] for trial in found["trials"]] == [0.5] * 3
+    refused = millrace("check", job_file(reward="rewards.py:broken"))
+    assert (refused.returncode, "KeyError: 'missing'" in refused.stderr) == (2, True)

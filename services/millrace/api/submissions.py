@@ -150,7 +150,8 @@ class Submissions:
             paths[digest] = found[-1]
         for model in (model for model in job.models if not sent.model_files(model.path)):
             for path in self._earlier_model(model.path):
-                paths[digest := digest_of(path)], used[f"{model.path}/{path.name}"] = path, digest
+                used[f"{model.path}/{path.name}"] = digest = digest_of(path)
+                paths[digest] = path
         return Inputs(used, lambda digest: paths.get(digest) or folder.input(digest), scratch)
 
     def _earlier_model(self, name: str) -> list[Path]:
