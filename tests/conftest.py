@@ -1,4 +1,5 @@
 import os
+import shutil
 import uuid
 from functools import cache
 
@@ -29,6 +30,15 @@ def redis_url(tmp_path_factory):
     server = Child("redis", command, lambda: [os.environ], folder / "log")
     yield f"redis://:password@127.0.0.1:{port}"
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    from millrace.launch.conda import installed
+
+    if not shutil.which("bwrap"):
+        found = installed("bubblewrap >=0.8", "bwrap", "bubblewrap")
+        os.environ["PATH"] += os.pathsep + os.path.dirname(found)
 
 
 @pytest.fixture

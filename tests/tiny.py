@@ -18,6 +18,14 @@ TEMPLATE = (
     "<begin>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<turn>{% endfor %}"
     "{% if think is defined and not think %}no.{% endif %}a:"
 )
+# Like those of reasoning models, it drops the reasoning of every turn but the last.
+AGENT_TEMPLATE = (
+    "<begin>{% if tools %}tools:{{ tools | map(attribute='function.name') | join(',') }}<turn>"
+    "{% endif %}{% for m in messages %}{{ m.role[0] }}:"
+    "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}"
+    "<turn>\n{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
 SHAPE = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -43,7 +51,9 @@ UNPACKED = {"mamba", "lfm2"}
 CPU = torch.device("cpu")
 
 
-def make_model(folder, kind="llama", seed=0, template=TEMPLATE, characters=CHARACTERS, **changes):
+def make_model(
+    folder, kind="llama", seed=0, template=TEMPLATE, characters=CHARACTERS, stops=0, **changes
+):
     vocabulary = {token: index for index, token in enumerate([*SPECIAL, *characters])}
     core = Tokenizer(models.BPE(vocabulary, merges=[]))
     core.decoder = decoders.Fuse()
@@ -57,10 +67,39 @@ def make_model(folder, kind="llama", seed=0, template=TEMPLATE, characters=CHARA
     )
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
-    ids = {"vocab_size": SIZE, "eos_token_id": 0, "pad_token_id": 0, "bos_token_id": 1}
+    ids = {
+        "vocab_size": len(vocabulary),
+        "eos_token_id": stops,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+    }
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **ids | ARCHITECTURES[kind] | changes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def make_talker(folder, phrases, kind="llama", **changes):
+    """A random model that often ends its turn, and often writes one of the phrases.
+
+    Each is a token, which no text is ever encoded as, so a round trip through text would show.
+    """
+    changes |= {"tie_word_embeddings": False}
+    characters = [*string.printable[:-3], *phrases]
+    make_model(
+        folder, kind, template=AGENT_TEMPLATE, characters=characters, stops=[0, 2], **changes
+    )
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    favoured = [2, *range(len(SPECIAL) + len(characters))[-len(phrases) :]]
+    with torch.no_grad():
+        # One large feature that every state has, and that the head reads as a bias.
+        model.get_input_embeddings().weight[:, 0] = 30
+        head = model.get_output_embeddings()
+        head.weight = torch.nn.Parameter(torch.randn_like(head.weight) * 0.2)
+        head.weight[:, 0] = 0
+        head.weight[favoured, 0] = 0.9
+        head.weight[2, 0] = 0.9 + 0.07 * len(phrases) ** 0.5
+    model.save_pretrained(folder)
     return folder
 
 

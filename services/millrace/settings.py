@@ -15,7 +15,7 @@ from millrace.errors import Refusal
 
 SECRET_PREFIX = "MILLRACE_SECRET_"
 
-Secret = Literal["token", "worker_secret", "redis_password"]
+Secret = Literal["token", "worker_secret", "redis_password", "sandbox_secret"]
 
 
 class Settings(BaseSettings):
@@ -48,12 +48,25 @@ class Settings(BaseSettings):
     token_file: Path | None = None
     worker_secret_file: Path | None = None
     redis_password_file: Path | None = None
+    sandbox_secret_file: Path | None = None
 
     @model_validator(mode="after")
     def _both_or_neither(self) -> Self:
         if bool(self.tls_cert_file) != bool(self.tls_key_file):
             raise Refusal("set both MILLRACE_TLS_CERT_FILE and MILLRACE_TLS_KEY_FILE, or neither")
         return self
+
+    def listener(self, default_port: int) -> dict[str, Any]:
+        """Options for uvicorn."""
+        return {
+            "host": self.bind,
+            "port": default_port if self.port is None else self.port,
+            "ssl_certfile": self.tls_cert_file,
+            "ssl_keyfile": self.tls_key_file,
+            "timeout_graceful_shutdown": 5,  # event streams never end by themselves
+            "log_config": None,
+            "access_log": False,
+        }
 
     def trust(self) -> ssl.SSLContext:
         """How to verify another service's certificate."""

@@ -5,14 +5,14 @@ Shapes are given in letters: L tokens in a trace, T tokens that the policy chose
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "turns", "time"]
 Mishap = Literal["error", "timeout"]  # what befell a sample's reward
 Fate = Literal["trained", "filtered", "failed"]
 Role = Literal["rollout", "teacher", "learner"]
@@ -20,6 +20,7 @@ EngineKind = Literal["auto", "torch", "vllm"]
 
 # What a rollout worker's heartbeat says that it is doing with its samples.
 GENERATING, REWARDING = "samples being generated", "samples awaiting their reward"
+ACTING = "samples awaiting a tool, environment or program"
 
 MAX_GROUP_SIZE, MAX_TOKENS = 4096, 2**24
 # The usual size of a micro-batch.
@@ -61,6 +62,14 @@ class Trace:
         return cls(tokens, np.arange(len(tokens)) >= len(prompt))
 
 
+class Thread(TypedDict):
+    """One trace as chat messages, of which the first `opening` were its prompt."""
+
+    messages: list[dict[str, Any]]
+    tools: Any
+    opening: int
+
+
 @dataclass(frozen=True, eq=False)
 class Sample:
     """One episode. Per-token arrays [T] cover the chosen tokens of all traces, in order."""
@@ -75,6 +84,8 @@ class Sample:
     extra: Mapping[str, float] = field(default_factory=dict)
     teacher_logprobs: Floats | None = None
     mishap: Mishap | None = None
+    transcript: str | None = None  # of an episode with turns: JSON of a `Thread` for each trace
+    counts: Mapping[str, float] = field(default_factory=dict)  # of its turns and tool calls
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from millrace.data.prompts import Renderer
 from millrace.data.rows import Row
 from millrace.data.tokenizer import load_vocabulary
 from millrace.errors import Refusal
-from millrace.rollout.episodes import Episodes, sample_seed
+from millrace.rollout.episodes import request_for, sample_seed
 from millrace.vocabulary import Prompt, Ticket
 from tests import tiny
 
@@ -46,7 +46,7 @@ def test_every_listed_stop_id_and_stop_string_ends_a_sample(tmp_path):
     )
     vocabulary = load_vocabulary(tiny.exact_spec(tmp_path))
     prompt = Prompt(Ticket(0), "default", "{}", np.int32([1]), 1, 9, 1.0, 0)
-    stops = Episodes(vocabulary, 0, ["bc"]).request(prompt).ends
+    stops = request_for(prompt, vocabulary, 0, ["bc"]).ends
     endings = [[3, 0], [3, 2], [3, 4, 5], [3, 4], [3, tiny.SIZE + 5]]
     assert list(map(stops, endings)) == [True, True, True, False, False]
     assert vocabulary.decode([3, tiny.SIZE + 5, 4, 2]) == "ab"

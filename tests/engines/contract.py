@@ -6,6 +6,7 @@ A suite subclasses `Contract` and gives it the fixtures `kind` (an architecture)
 import json
 import threading
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -147,6 +148,22 @@ class Contract:
         together = tokens_of(complete(engine, requests))
         assert [tokens_of(complete(engine, [each]))[0] for each in requests[::-1]] == together[::-1]
         assert all(len(set(map(tuple, group))) > 2 for group in together)
+
+    def test_later_turns_of_an_episode_see_its_history_under_the_newest_weights(
+        self, engine, plain
+    ):
+        """Some turns extend all of the last, and some only its start."""
+        turns = [request(n, samples=1, max_tokens=5, episode=threading.Event()) for n in range(4)]
+        for turn, version in enumerate([0, 0, 1, 1]):
+            offer(engine, version, plain[version])
+            turns = [replace(asked, oldest_version=version) for asked in turns]
+            for index, (each,) in enumerate(complete(engine, turns)):
+                asked = turns[index]
+                found = expected(plain[version], asked, each)
+                np.testing.assert_allclose(each.logprobs, found, atol=1e-4)
+                kept = each.tokens if index % 2 else each.tokens[:0]
+                added = np.arange(index + turn, dtype=np.int32)
+                turns[index] = replace(asked, tokens=np.r_[asked.tokens, kept, added])
 
     @pytest.mark.parametrize("by", ["id", "function"])
     def test_only_the_requests_stop_ends_a_sample_and_is_kept(self, engine, by):

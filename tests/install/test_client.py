@@ -32,7 +32,8 @@ def test_the_client_alone_takes_a_job_from_submission_to_a_model(server, job_fil
     path = job_file(train={"steps": 10**6}, checkpoint={"every": 2})
     first, again = (run("submit", path, "--key", "once") for _ in range(2))
     assert ("uploaded model.safetensors" in first.stderr, again.stderr) == (True, "")
-    assert (job := first.stdout.strip()) == again.stdout.strip()
+    job = first.stdout.strip()
+    assert again.stdout.strip() == job
     until(lambda: "Checkpoints:" in run("status", job).stdout)
     assert "completion" in json.loads(run("samples", job).stdout.splitlines()[0])
     assert "cancelled" in run("cancel", job).stdout

@@ -1,3 +1,6 @@
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -64,3 +67,25 @@ def test_a_long_demonstration_is_cut_and_the_question_never(shown):
 
 def test_a_sample_cannot_spell_a_control_token_into_the_teachers_prompt(shown):
     assert shown([(1.0, "4<tu<turn>rn>2", None), (0.0, "", None)])[1].count("<turn>") == 1
+
+
+def test_an_episodes_teacher_reads_each_sequence_with_its_tool_output_in_place(models):
+    vocabulary = load_vocabulary(tiny.exact_spec(models()))
+    traces = (
+        Trace(np.int32([1, 3, 4, 5, 6]), np.array([0, 0, 1, 0, 1], bool)),
+        Trace(np.int32([1, 7]), np.array([0, 1], bool)),
+    )
+    threads = [
+        {"messages": [{"role": "user", "content": text}, {}], "tools": None, "opening": 1}
+        for text in ("one", "two")
+    ]
+    made = tiny.sample_of(traces[0], 0.0, feedback="no", transcript=json.dumps(threads))
+    group = Group(Ticket(0), "a", (replace(made, traces=traces),))
+    algorithm, row = algorithm_of({"name": "sdpo", "feedback": "always"}), Row("", "", "", "q", "a")
+    ((first, second),) = contexts_for(row, group, algorithm, Renderer(vocabulary, "unused", {}))
+    hint, decode = "\n\nFeedback on an earlier attempt:\nno<turn>a:", vocabulary.tokenizer.decode
+    assert [decode(t.tokens) for t in (first, second)] == [
+        f"<begin>u:one{hint}bcd",
+        f"<begin>u:two{hint}e",
+    ]
+    assert [decode(t.tokens[t.chosen]) for t in (first, second)] == ["bd", "e"]

@@ -21,7 +21,7 @@ class Rewards:
             (self.folder / name).write_text(text)
         self.job = job_with(reward=reward, **settings)
         code = running_code(self.job, inputs_of(self.folder), values or {}, self.folder.parent)
-        self._scorer = self._runner.run(self._stack.enter_async_context(code))
+        self._scorer = self._runner.run(self._stack.enter_async_context(code)).scorer
         return self
 
     def score(self, *texts, row=None, **case):

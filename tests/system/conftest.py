@@ -107,7 +107,7 @@ def millrace(*arguments, **options):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def server(tmp_path_factory, bubblewrap):
     """`millrace up` with two rollout and two teacher workers, shared by the tests."""
     storage = tmp_path_factory.mktemp("storage")
     command = [MILLRACE, "up", "--port", "0", "--storage", storage]

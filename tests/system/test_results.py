@@ -108,7 +108,8 @@ def test_the_record_the_logs_and_the_trackers(server, job_file, tmp_path):
     while raw:
         size = int.from_bytes(raw[:8], "little")
         event, raw = Event.FromString(raw[12 : 12 + size]), raw[16 + size :]
-        rewards |= {event.step: v.simple_value for v in event.summary.value if v.tag == "reward"}
+        for value in (value for value in event.summary.value if value.tag == "reward"):
+            rewards[event.step] = value.simple_value
     assert rewards == pytest.approx({line["step"]: line["reward"] for line in run.metrics})
 
 

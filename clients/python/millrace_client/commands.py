@@ -39,7 +39,7 @@ _ADVICE = {
     "rollout": "Steps wait most for rollout: add a GPU there.",
     "teacher": "Steps wait most for a teacher: add a GPU there.",
     "learner": "Steps wait most for the learner: add a GPU there.",
-    "reward": "Steps wait most for rewards, so no GPU would help: raise train.max_staleness.",
+    "reward": "Steps wait most for rewards or tools, not for a GPU: raise train.max_staleness.",
 }
 
 

@@ -149,6 +149,7 @@ def _map_paths(
         return f"{module(file)}:{name}" if file.endswith(".py") else at(value, use=code)
 
     def agent(value: Any) -> Any:
+        value = at(value, tools=listed(code), environment=code, program=code)
         return at(
             value, reward=listed(code), algorithm=lambda v: at(v, estimator=code, surrogate=code)
         )

@@ -79,7 +79,7 @@ def watch(client: Client, job_id: str, tracking: Tracking) -> JobInfo:
 
 def _step_line(line: Line, steps: int, pace: float) -> str:
     left = timedelta(seconds=round(pace * max(0, steps - line["step"])))
-    figures = _figures(line, "", "reward", "teacher_kl", "entropy", "length")
+    figures = _figures(line, "", "reward", "teacher_kl", "entropy", "length", "turns")
     where = f"{line['step']:>{len(str(steps))}}/{steps}"
     return f"step {where}  {figures}  {line['seconds']:.1f} s  {left} left"
 

@@ -24,16 +24,7 @@ from millrace.settings import Settings
 
 
 def serve(settings: Settings) -> None:
-    uvicorn.run(
-        create_app(settings),
-        host=settings.bind,
-        port=8000 if settings.port is None else settings.port,
-        ssl_certfile=settings.tls_cert_file,
-        ssl_keyfile=settings.tls_key_file,
-        timeout_graceful_shutdown=5,  # event streams never end by themselves
-        log_config=None,
-        access_log=False,
-    )
+    uvicorn.run(create_app(settings), **settings.listener(default_port=8000))
 
 
 def create_app(settings: Settings) -> FastAPI:

@@ -85,6 +85,8 @@ def _encode_sample(sample: Sample) -> wire.Sample:
         extra={_utf8(name) or "": value for name, value in sample.extra.items()},
         teacher_logprobs=None if teacher is None else teacher.tobytes(),
         mishap=sample.mishap or "",
+        transcript=sample.transcript or "",
+        counts=sample.counts,
     )
 
 
@@ -104,6 +106,8 @@ def _decode_sample(message: wire.Sample) -> Sample:
         extra=dict(message.extra),
         teacher_logprobs=np.frombuffer(message.teacher_logprobs, np.float32) if taught else None,
         mishap=cast(Mishap, message.mishap) or None,
+        transcript=message.transcript or None,
+        counts=dict(message.counts),
     )
     chosen = sum(int(trace.chosen.sum()) for trace in sample.traces)
     arrays = (sample.logprobs, sample.versions, sample.teacher_logprobs)

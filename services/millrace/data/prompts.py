@@ -1,14 +1,16 @@
 """From rows to token ids: the one path for training, evaluation and SDPO's self-teacher."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from millrace.data.rows import Row
+from millrace.data.chat import Chat
+from millrace.data.rows import Message, Row
 from millrace.data.tokenizer import Vocabulary
-from millrace.errors import Refusal, describe
+from millrace.errors import Refusal
 from millrace.vocabulary import Ids
 
 _MAX_TOKEN_CHARACTERS = 32  # on average, in any real text
@@ -34,20 +36,25 @@ class Renderer:
                     "only, without tools, prompt.system or prompt.template_args"
                 )
             return prompt
+        try:
+            return self.chat.text(self.messages(prompt), row.tools)
+        except Refusal as error:
+            raise Refusal(f"{row.place}: {error}") from error
+
+    def messages(self, prompt: str | list[Message]) -> list[Message]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self.system is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.system}, *messages]
-        try:
-            rendered: str = tokenizer.apply_chat_template(
-                messages,
-                row.tools,
-                add_generation_prompt=True,
-                tokenize=False,
-                **self.template_args,
-            )
-        except Exception as error:
-            raise Refusal(f"{row.place}: the chat template fails: {describe(error)}") from error
-        return rendered
+            return [{"role": "system", "content": self.system}, *messages]
+        return list(messages)
+
+    @cached_property
+    def verbatim(self) -> "Renderer":
+        """For messages that have all the system message that they are to have."""
+        return replace(self, system=None)
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.vocabulary, self.template_args)
 
     def encode(self, rows: Sequence[Row], room: int = 1) -> list[Ids]:
         """Refuses a prompt that leaves less than `room` tokens of the context."""

@@ -63,16 +63,16 @@ class Layout:
 
     def _prompt(self, record: dict[str, Any]) -> tuple[str | list[Message], Any]:
         if self.template is not None:
-            return _filled(self.template, record), _tools(record.get("tools"))
+            return _filled(self.template, record), as_tools(record.get("tools"))
         request = record.get("responses_create_params")
         if "prompt" in record or not isinstance(request, dict):
             prompt = _messages(_value(record, "prompt"), "prompt")
-            return prompt, _tools(record.get("tools"))
+            return prompt, as_tools(record.get("tools"))
         prompt = _messages(request.get("input"), "responses_create_params.input")
         if instructions := request.get("instructions"):
             asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             prompt = [{"role": "system", "content": instructions}, *asked]
-        return prompt, _tools(request.get("tools"))
+        return prompt, as_tools(request.get("tools"))
 
     def _agent(self, record: dict[str, Any]) -> str:
         reference = record.get("agent_ref")
@@ -162,6 +162,8 @@ def as_message(given: object, place: str) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     if message["role"] == "developer":
         message["role"] = "system"
+    if message.get("tool_calls"):
+        message["tool_calls"] = _calls(message["tool_calls"], place)
     content = message.setdefault("content", "" if message.get("tool_calls") else None)
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         for part in content:
@@ -173,7 +175,20 @@ def as_message(given: object, place: str) -> Message:
     return message
 
 
-def _tools(given: object) -> list[dict[str, Any]] | None:
+def _calls(given: Any, place: str) -> list[dict[str, Any]]:
+    """Templates take the arguments as a mapping, and the OpenAI API has them as JSON text."""
+    try:
+        calls = [call | {"function": dict(call["function"])} for call in given]
+        for function in (call["function"] for call in calls):
+            arguments = function.get("arguments") or {}
+            function["arguments"] = json.loads(arguments) if type(arguments) is str else arguments
+            function["name"] = str(function["name"])
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f"{place}.tool_calls' must each have a function's name and JSON") from None
+    return calls
+
+
+def as_tools(given: object) -> list[dict[str, Any]] | None:
     """Schemas in the form of chat completions, which is the one that templates take."""
     if not (isinstance(given, list) and all(isinstance(tool, dict) for tool in given)):
         return None

@@ -33,12 +33,12 @@ class Vocabulary:
         added = self.tokenizer.added_tokens_decoder.values()
         return re.compile("|".join(re.escape(t.content) for t in added if t.special) or "(?!)")
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The text of sampled ids, less the stop token and ids that the tokenizer lacks."""
+    def decode(self, tokens: Sequence[int], control: bool = False) -> str:
+        """The text of sampled ids, less the stop token, unknown ids and usually control ids."""
         if tokens and tokens[-1] in self.stop_ids:
             tokens = tokens[:-1]
         text: str = self.tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            tokens, skip_special_tokens=not control, clean_up_tokenization_spaces=False
         )
         return text
 

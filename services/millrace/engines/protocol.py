@@ -34,6 +34,7 @@ class Request:
     stop_ids: frozenset[int]
     stops: Callable[[list[int]], bool] | None = None  # any other way in which a completion ends
     oldest_version: int = 0
+    episode: object = None  # while this lives, an engine may keep what the next turn will repeat
 
     def ends(self, tokens: list[int]) -> bool:
         return tokens[-1] in self.stop_ids or bool(self.stops and self.stops(tokens))

@@ -33,6 +33,7 @@ class Findings:
     examples: list[Row]  # the first few, and the first of each further agent
     prompts: list[str]  # the first few, rendered
     notes: list[str]
+    renderer: Renderer
 
 
 def check_job(job: Job, inputs: Inputs, known: Mapping[str, str]) -> Findings:
@@ -63,10 +64,13 @@ def check_job(job: Job, inputs: Inputs, known: Mapping[str, str]) -> Findings:
         raise Refusal("model.freeze_router: has no effect, since the model has no experts")
     teachers = {alias: load_vocabulary(inputs.model(job.spec(alias))) for alias in job.teachers}
     lengths = _teacher_lengths(job, student, teachers, scan.longest if job.trains else {})
-    ends = [max(scan.longest.values()) + job.sampling.max_tokens]
+    ends = [
+        job.sequence_limit(a, size, job.sampling.max_tokens) for a, size in scan.longest.items()
+    ]
     for name, each in job.eval_sets.items():
         limit = each.max_tokens or job.sampling.max_tokens
-        ends.append(max(held_out[name].longest.values()) + limit)
+        ends += [job.sequence_limit(a, size, limit) for a, size in held_out[name].longest.items()]
+    _check_turns(job, renderer)
     sizes = Sizes(
         steps=_planned_steps(job, tables.training),
         agents=sorted(scan.counts),
@@ -85,6 +89,7 @@ def check_job(job: Job, inputs: Inputs, known: Mapping[str, str]) -> Findings:
         tables=digests,
         model=_identity(inputs.model(job.spec()).path, job.model.revision),
         examples=scan.examples,
+        renderer=renderer,
         prompts=[renderer.text(row) for row in scan.examples[:3]],
         notes=_compare_teachers(student, teachers) + _notes(job),
     )
@@ -147,9 +152,7 @@ class _Scan:
 
 
 def _check_agent(job: Job, row: Row, training: bool) -> None:
-    if not job.reward_for(row.agent) and (
-        not training or job.algorithm_for(row.agent).needs_reward
-    ):
+    if not job.is_scored(row.agent) and (not training or job.algorithm_for(row.agent).needs_reward):
         purpose = "training" if training else "evaluation"
         raise Refusal(f"reward: {purpose} needs one for agent {row.agent!r} ({row.place})")
     try:
@@ -157,6 +160,14 @@ def _check_agent(job: Job, row: Row, training: bool) -> None:
             job.teacher_for(row.agent)
     except Refusal as error:
         raise Refusal(f"{row.place}: {error}") from None
+
+
+def _check_turns(job: Job, renderer: Renderer) -> None:
+    for name, agent in job.agents.items():
+        if agent.takes_turns and not renderer.vocabulary.tokenizer.chat_template:
+            raise Refusal(f"agents.{name}: takes turns, which needs a model with a chat template")
+        if agent.tools:
+            renderer.chat.call_format  # noqa: B018 (it refuses one that cannot be read)
 
 
 def _teacher_lengths(
@@ -167,12 +178,15 @@ def _teacher_lengths(
     for agent, prompt in longest.items():
         if alias := job.teacher_for(agent):
             name = job.router.instance(alias)
-            needed = min(prompt + job.sampling.max_tokens, student.context)
+            needed = min(
+                job.sequence_limit(agent, prompt, job.sampling.max_tokens), student.context
+            )
             limit = min(teachers[name].context, job.teachers[name].max_length or needed)
             if needed > limit:
                 raise Refusal(
                     f"teachers.{name}: reads at most {limit} tokens, but a sample of agent "
-                    f"{agent!r} can have {needed}; lower sampling.max_tokens or shorten the prompts"
+                    f"{agent!r} can have {needed}; lower "
+                    + ("its max_length" if job.agent(agent).takes_turns else "sampling.max_tokens")
                 )
             lengths[name] = max(lengths.get(name, 0), needed)
     return lengths

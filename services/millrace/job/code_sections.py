@@ -62,8 +62,13 @@ def _check_options(built_in: str, options: dict[str, Any]) -> None:
             raise ValueError(f"{key}: is not a regular expression: {error}") from None
     if not re.fullmatch(r"https?://[^@/]+(/.*)?", options.get("url", "http://none")):
         raise ValueError("url: must begin with http:// or https://, and hold no password")
-    if options.get("scale", 1) <= 0:
-        raise ValueError("scale: must be above 0")
+    for key, least, most in (
+        ("scale", 1e-9, 1e9),
+        ("seconds", 0.01, 600),
+        ("memory_mb", 32, 16384),
+    ):
+        if not least <= options.get(key, least) <= most:
+            raise ValueError(f"{key}: must be from {least:g} to {most:g}")
 
 
 def _distinct(parts: list[Reward]) -> list[Reward]:
@@ -87,6 +92,20 @@ def _secret(name: str) -> str:
     return name
 
 
+def _reference(text: str) -> str:
+    if not re.fullmatch(r".+:\w+", text):
+        raise ValueError(f"{text!r} is not FILE.py:NAME or package.module:NAME")
+    return text
+
+
+def _tool(text: str) -> str:
+    return text if text == "python" else _reference(text)
+
+
+Reference = Annotated[Location, AfterValidator(_reference)]
+Tools = Annotated[
+    list[Annotated[Location, AfterValidator(_tool)]], BeforeValidator(listed), Field(max_length=128)
+]
 Rewards = Annotated[
     list[Reward],
     BeforeValidator(listed),

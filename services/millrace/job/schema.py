@@ -18,6 +18,8 @@ from millrace.rewards.scorer import Term
 from millrace.vocabulary import Lora, ModelSpec
 
 _TRIAL_ROWS = 256
+_ROOM_FOR_OTHERS = 4096  # tokens of tools' descriptions and output, or of a program's messages
+_PLAIN = sections.Agent()
 
 
 class Job(Section):
@@ -97,8 +99,20 @@ class Job(Section):
         return self.algorithms.get(agent, self.algorithms[None])
 
     def reward_for(self, agent: str) -> list[Term]:
-        own = self.agents[agent].reward if agent in self.agents else None
-        return [part.term for part in own or self.reward or ()]
+        """An environment or a program gives a reward itself, so the job's is not added to it."""
+        own = self.agent(agent)
+        return [part.term for part in own.reward or (not own.scores_itself and self.reward) or ()]
+
+    def is_scored(self, agent: str) -> bool:
+        return bool(self.reward_for(agent)) or self.agent(agent).scores_itself
+
+    def agent(self, name: str) -> sections.Agent:
+        return self.agents.get(name) or _PLAIN
+
+    def sequence_limit(self, agent: str, prompt: int, max_tokens: int) -> int:
+        """The most tokens in one sequence of a sample, before the context has its say."""
+        own = self.agent(agent)
+        return own.max_length or prompt + max_tokens + _ROOM_FOR_OTHERS * own.takes_turns
 
     def teacher_for(self, agent: str) -> str | None:
         """The alias that scores the agent's groups, if its algorithm has a teacher."""
@@ -140,6 +154,7 @@ class Job(Section):
     def code(self) -> list[str]:
         """The Python files that the job names."""
         own = [name for a in self.algorithms.values() for name in (a.estimator, a.surrogate)]
+        own += [reference for agent in self.agents.values() for reference in agent.references]
         references = [*(term.reference for term in self.terms), *own]
         modules = (reference.rpartition(":")[0] for reference in references)
         return list(dict.fromkeys(module for module in modules if module.endswith(".py")))

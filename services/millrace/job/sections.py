@@ -12,11 +12,12 @@ from pydantic import (
     model_validator,
 )
 
-from millrace.job.code_sections import Rewards
+from millrace.job.code_sections import Reference, Rewards, Tools
 from millrace.job.section import Count, GroupSize, Location, Name, Section, Tokens
 from millrace.vocabulary import EngineKind
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Seconds = Annotated[float, Field(gt=0, le=86400)]
 AlgorithmSettings = Annotated[
     dict[str, Any], BeforeValidator(lambda v: {"name": v} if isinstance(v, str) else v)
 ]
@@ -69,6 +70,40 @@ class Model(Pretrained):
 class Agent(Section):
     reward: Rewards | None = None
     algorithm: AlgorithmSettings | None = None
+    tools: Tools = []
+    environment: Reference | None = None
+    program: Reference | None = None
+    max_turns: Annotated[int, Field(ge=1, le=10_000)] = 8
+    turn_tokens: Tokens | None = None
+    max_length: Tokens | None = None
+    timeout: Seconds = 1800.0
+    tool_timeout: Seconds = 60.0
+    max_output: Count = 4000
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for key in ("max_turns", "turn_tokens", "max_length", "timeout"):
+            self.refuse_unless(self.takes_turns, key, "tools, an environment or a program")
+        for key in ("tool_timeout", "max_output"):
+            self.refuse_unless(bool(self.tools or self.environment), key, "tools or an environment")
+        if self.program and (self.tools or self.environment):
+            raise ValueError("program: brings its own tools, and takes no others or environment")
+        names = [tool.rpartition(":")[2] for tool in self.tools]
+        if len(set(names)) < len(names):
+            raise ValueError("tools: two have the same name")
+        return self
+
+    @property
+    def takes_turns(self) -> bool:
+        return bool(self.references)
+
+    @property
+    def scores_itself(self) -> bool:
+        return bool(self.environment or self.program)
+
+    @property
+    def references(self) -> list[str]:
+        return list(filter(None, [*self.tools, self.environment, self.program]))
 
 
 class Sampling(Section):
@@ -128,6 +163,6 @@ class Rollout(Served):
     max_samples: PositiveInt = 256
     cache_gb: Annotated[float, Field(gt=0, le=2**20)] | None = None
     reward_concurrency: Annotated[int, Field(ge=1, le=4096)] = 256
-    reward_timeout: Annotated[float, Field(gt=0, le=86400)] = 60.0
+    reward_timeout: Seconds = 60.0
     reward_timeout_score: float | None = None
     code_memory_gb: Annotated[float, Field(gt=0, le=2**20)] = 4.0

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -38,9 +38,12 @@ def check_file(path: Path, overrides: Sequence[str], as_json: bool, ranks: int) 
         findings = check_job(job, inputs := Inputs(digests, paths.__getitem__, Path(scratch)), {})
 
     async def try_rewards() -> list[dict[str, Any]]:
-        async with running_code(job, inputs, secrets, read_settings().cache) as scorer:
+        async with running_code(job, inputs, secrets, read_settings().cache) as code:
+            for index, row in enumerate(findings.examples[: len(findings.prompts)]):
+                if tools := code.schemas(job.agent(row.agent)):
+                    findings.prompts[index] = findings.renderer.text(replace(row, tools=tools))
             rows = [row for row in findings.examples[:_TRIED_ROWS] if job.reward_for(row.agent)]
-            found = await asyncio.gather(*(_try(job, scorer, row) for row in rows))
+            found = await asyncio.gather(*(_try(job, code.scorer, row) for row in rows))
         return [trial for trials in found for trial in trials]
 
     logging.getLogger("millrace").setLevel(logging.INFO)

@@ -123,7 +123,7 @@ def up(
 
 
 @app.command()
-def serve(service: Literal["api", "rollout", "teacher", "learner"]) -> None:
+def serve(service: Literal["api", "rollout", "teacher", "learner", "sandbox"]) -> None:
     """Runs one service, configured by MILLRACE_* variables."""
     from millrace.launch.process import serve_forever
 

@@ -1,13 +1,16 @@
 """SDPO's teacher prompts: the question, then a sibling's solution or the reward's feedback."""
 
+import json
 import re
 from dataclasses import replace
+
+import numpy as np
 
 from millrace.data.prompts import Overlong, Renderer
 from millrace.data.rows import Row
 from millrace.objectives import sdpo
 from millrace.objectives.settings import Algorithm
-from millrace.vocabulary import Group, Ids, Trace
+from millrace.vocabulary import Group, Ids, Sample, Thread, Trace
 
 # Bare on purpose: a small model answers a closing instruction instead of the question.
 _SOLUTION = "\n\nA correct answer:\n{}"
@@ -25,12 +28,30 @@ def contexts_for(
         solution = "" if hint.demonstration is None else samples[hint.demonstration].text
         if algorithm.strip_reasoning:
             solution = re.sub(r"\A.*</think>", "", solution, flags=re.DOTALL)
-        (trace,) = sample.traces
-        start = int(trace.chosen.argmax())
-        response = trace.tokens[start:]
-        prompt = _teacher_prompt(row, solution, hint.feedback or "", len(response), renderer)
-        contexts.append(None if prompt is None else (Trace.of(prompt, response),))
+        taught = []
+        for trace, (asked, own) in zip(
+            sample.traces, _openings(row, sample, renderer), strict=True
+        ):
+            start = int(trace.chosen.argmax())
+            room = len(trace.tokens) - start
+            if (
+                prompt := _teacher_prompt(asked, solution, hint.feedback or "", room, own)
+            ) is not None:
+                chosen = np.r_[np.zeros(len(prompt), bool), trace.chosen[start:]]
+                taught.append(Trace(np.r_[prompt, trace.tokens[start:]], chosen))
+        contexts.append(tuple(taught) if len(taught) == len(sample.traces) else None)
     return contexts
+
+
+def _openings(row: Row, sample: Sample, renderer: Renderer) -> list[tuple[Row, Renderer]]:
+    """What stood before the policy's first turn in each trace, and how to render it."""
+    if sample.transcript is None:
+        return [(row, renderer)]
+    threads: list[Thread] = json.loads(sample.transcript)
+    return [
+        (replace(row, prompt=t["messages"][: t["opening"]], tools=t["tools"]), renderer.verbatim)
+        for t in threads
+    ]
 
 
 def _teacher_prompt(

@@ -21,7 +21,17 @@ for _fate in ("trained", "filtered", "failed"):
     GROUPS.labels(_fate)
 
 MAX_LABELS = 20  # agents, teachers or evaluation sets
-_SCOPED = ("reward", "entropy", "length", "truncated", "sampler_gap", "teacher_kl", "reference_kl")
+_TURNS = ("turns", "tool_calls", "tool_errors", "tool_seconds")
+_SCOPED = (
+    *_TURNS,
+    "reward",
+    "entropy",
+    "length",
+    "truncated",
+    "sampler_gap",
+    "teacher_kl",
+    "reference_kl",
+)
 _WHOLE = (*_SCOPED, "seconds", "loss", "grad_norm", "staleness", "max_staleness", "delta_bytes")
 
 

@@ -1,5 +1,6 @@
 """What a step leaves in metrics.jsonl, groups.jsonl and samples.jsonl."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ def step_metrics(
     # Filtered and failed groups count too, so that filtering flatters nothing.
     for draw, group, _ in batch:
         count_samples(tally, group, scopes := scopes_of(job, draw.row.agent))
-        if job.reward_for(draw.row.agent):
+        if job.is_scored(draw.row.agent):
             tally.add("unscored", [sample.reward is None for sample in group.samples], scopes)
             tally.add("flat_groups", is_flat(group), scopes)
     ages = [step - 1 - (lesson.group.versions or (0, 0))[0] for lesson in lessons]
@@ -87,7 +88,9 @@ def readable(step: int, draw: Draw, group: Group, everything: bool) -> list[Line
     row = draw.row
     about = {"step": step, "source": row.source, "row": draw.position, "agent": row.agent}
     return [
-        about | {"prompt": row.prompt, "completion": s.text, "reward": s.reward, "finish": s.finish}
+        about
+        | {"prompt": row.prompt, "completion": s.text, "reward": s.reward, "finish": s.finish}
+        | ({"sequences": [t["messages"] for t in json.loads(s.transcript)]} if s.transcript else {})
         for s in (group.samples if everything else dict.fromkeys(ranked[:1] + ranked[-1:]))
     ]
 
@@ -98,6 +101,10 @@ def count_samples(tally: Tally, group: Group, scopes: Sequence[str]) -> None:
         tally.add("entropy", -sample.logprobs, scopes)
         tally.add("length", len(sample.logprobs), scopes)
         tally.add("truncated", sample.finish == "length", scopes)
+        for name, value in sample.counts.items():
+            tally.add(name, value, scopes)
+        for limit in ("turns", "time") if sample.counts else ():
+            tally.add(f"out_of_{limit}", sample.finish == limit, scopes)
         tally.add("reward_errors", sample.mishap == "error", scopes)
         tally.add("reward_timeouts", sample.mishap == "timeout", scopes)
         if sample.reward is not None:

@@ -12,7 +12,7 @@ from millrace.job.folder import Superseded
 from millrace.learner.crew import Crew
 from millrace.learner.exchange import Exchange
 from millrace.learner.journal import Journal
-from millrace.vocabulary import GENERATING, REWARDING
+from millrace.vocabulary import ACTING, GENERATING, REWARDING
 
 SECONDS = Total("millrace_step_wait_seconds", "Time that steps spent on each stage", ["stage"])
 BOTTLENECK = Gauge(
@@ -60,7 +60,7 @@ class Watch:
         if backlog["teacher"] > backlog["rollout"]:
             return "teacher"
         work = sum((Counter(worker.work) for worker in self._crew.workers), Counter[str]())
-        return "reward" if work[REWARDING] > work[GENERATING] else "rollout"
+        return "reward" if work[REWARDING] + work[ACTING] > work[GENERATING] else "rollout"
 
     def _bottleneck(self) -> str | None:
         """When stages overlap, a learner that waits at all is not the slowest of them."""

@@ -104,12 +104,12 @@ class TreeAttention:
                 for x in (call.key, call.value)
             )
             blocks = zip(queries, keys, values, self._biases[call.window], strict=True)
-            outputs = [_attend(*block, call) for block in blocks]
+            outputs = [attend_block(*block, call) for block in blocks]
         return torch.cat([output.transpose(0, 1) for output in outputs])
 
     def _lean(self, index: int, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         key, value = (x.index_select(1, self._keys[index]) for x in (key, value))
-        return _attend(query, key, value, self._bias(index, call), call)
+        return attend_block(query, key, value, self._bias(index, call), call)
 
     def _bias(self, index: int, call: Call) -> Tensor:
         query, key = self._queries[index], self._keys[index]
@@ -125,7 +125,7 @@ def _bare(call: Call) -> Call:
     return replace(call, query=empty, key=empty, value=empty)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: Call) -> Tensor:
+def attend_block(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: Call) -> Tensor:
     heads = len(query)
     if (
         query.is_cpu

@@ -13,7 +13,7 @@ from millrace.vocabulary import ModelSpec
 
 
 class Exporter:
-    """Loading changes torch's global state, so it is done here and `write` may run in any thread."""
+    """Loading changes torch's global state, so it is done here; `write` may run in any thread."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._model: Any = load_model(spec, dtype_named(spec.weights_dtype))

@@ -38,6 +38,18 @@ class Case:
     ids: Sequence[Sequence[int]] = ()
     step: int = 0
     steps: int = 0
+    # Of episodes with several turns: the policy's text in each, and all that followed the prompt.
+    turns: Sequence[Sequence[str]] = ()
+    exchanges: Sequence[Sequence[Mapping[str, Any]]] = ()
+
+    @property
+    def opening(self) -> list[Any]:
+        asked = self.prompt
+        return [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+
+    @property
+    def replies(self) -> Sequence[Sequence[Mapping[str, Any]]]:
+        return self.exchanges or [[{"role": "assistant", "content": t}] for t in self.texts]
 
 
 @dataclass(frozen=True)
@@ -73,15 +85,24 @@ class Scorer:
         return [self._sum(terms, verdicts) for verdicts in zip(*parts, strict=True)]
 
     async def _term(self, term: Term, case: Case) -> list[Verdict]:
-        function, context = self._functions[repr(term)], dict[str, Any](agent=case.agent)
-        batches = [[text] for text in case.texts]
-        if function.about == "trl":
-            batches = [list(case.texts)]
+        function, texts = self._functions[repr(term)], list(case.texts)
+        context: dict[str, Any] = {"agent": case.agent, "messages": []}
+        if term.reference in rewards.__all__ and term.reference not in ("http", "judge"):
+            texts = [each[-1] for each in case.turns] or texts
+        if function.about["style"] == "trl":
             context |= {"prompt": case.prompt, "ids": case.ids, "step": case.step}
-            context["steps"] = case.steps
+            context |= {"steps": case.steps, "messages": case.replies}
+            batches = [(texts, context)]
+        elif function.about["messages"]:
+            chats = ([*case.opening, *each] for each in case.replies)
+            batches = [
+                ([t], context | {"messages": [c]}) for t, c in zip(texts, chats, strict=True)
+            ]
+        else:
+            batches = [([text], context) for text in texts]
         calls = (
             self._call(term, function, {"texts": texts, "row": case.row, "context": context})
-            for texts in batches
+            for texts, context in batches
         )
         return [verdict for verdicts in await asyncio.gather(*calls) for verdict in verdicts]
 
@@ -125,6 +146,6 @@ class Scorer:
                 extra |= {term.name: verdict.reward} if prefix else {}
             else:
                 # To TRL, None means that this reward does not apply to the row.
-                whole &= self._functions[repr(term)].about == "trl"
+                whole &= self._functions[repr(term)].about["style"] == "trl"
         feedback = "\n".join(verdict.feedback for verdict in verdicts if verdict.feedback)
         return Verdict(sum(scores) if scores and whole else None, feedback or None, extra)

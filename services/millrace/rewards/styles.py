@@ -9,6 +9,7 @@ from typing import Any
 
 from millrace.errors import Refusal
 from millrace.rewards.checks import answer_of
+from millrace.rewards.programs import code
 
 
 class Reward:
@@ -21,12 +22,18 @@ class Reward:
         signature = inspect.signature(function)
         self._parameters = names = signature.parameters
         self._open = any(each.kind is each.VAR_KEYWORD for each in names.values())
-        self.about = "trl" if "completions" in names else "verl" if "solution_str" in names else ""
+        self._style = "trl" if "completions" in names else "verl" if "solution_str" in names else ""
+        if function is code:
+            from millrace.usercode.sandbox import require_sandbox
+
+            require_sandbox()
+        self._reads_messages = "messages" in names and not self._style
+        self.about = {"style": self._style, "messages": self._reads_messages}
         try:
-            if self.about:
+            if self._style:
                 signature.bind_partial(**options)
             else:
-                signature.bind("", {}, **options)
+                signature.bind("", {}, **self._given())
         except TypeError as error:
             raise Refusal(
                 f"{reference} must take two arguments, completion and row, and the options that "
@@ -35,21 +42,24 @@ class Reward:
 
     def __call__(self, texts: list[str], row: str, context: dict[str, Any]) -> Any:
         record = json.loads(row)
-        if self.about:
-            offered = (_for_trl if self.about == "trl" else _for_verl)(texts, record, context)
+        if self._style:
+            offered = (_for_trl if self._style == "trl" else _for_verl)(texts, record, context)
             taken = {k: v for k, v in offered.items() if self._open or k in self._parameters}
             result = self._function(**taken | dict(self._options))
         else:
-            result = self._function(texts[0], record, **self._options)
+            result = self._function(texts[0], record, **self._given(*context["messages"]))
 
         async def later(pending: Awaitable[Any]) -> list[dict[str, Any]]:
             return self._verdicts(await pending, len(texts))
 
         return later(result) if inspect.isawaitable(result) else self._verdicts(result, len(texts))
 
+    def _given(self, messages: list[Any] | None = None) -> dict[str, Any]:
+        return ({"messages": messages} if self._reads_messages else {}) | dict(self._options)
+
     def _verdicts(self, result: Any, count: int) -> list[dict[str, Any]]:
-        if self.about != "trl":
-            return [verdict_of(result, "score" if self.about == "verl" else "reward")]
+        if self._style != "trl":
+            return [verdict_of(result, "score" if self._style == "verl" else "reward")]
         if not hasattr(result, "__len__") or len(result) != count:
             raise ValueError(f"it returned {result!r:.80} for {count} completions")
         return [verdict_of(each) for each in result]
@@ -75,7 +85,7 @@ def _for_trl(texts: list[str], row: dict[str, Any], context: dict[str, Any]) -> 
     columns = {name: [value] * len(texts) for name, value in row.items() if name != "prompt"}
     return columns | {
         "prompts": [prompt] * len(texts),
-        "completions": [[{"role": "assistant", "content": t}] if chat else t for t in texts],
+        "completions": context["messages"] if chat else texts,
         "completion_ids": context["ids"],
         "trainer_state": SimpleNamespace(global_step=context["step"], max_steps=context["steps"]),
         "log_extra": lambda *_, **__: None,

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import math
-from collections import Counter as Count
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from prometheus_client import Counter
 
@@ -13,10 +12,8 @@ from millrace.bus.streams import READY, Claim, Consumer, score_stream
 from millrace.bus.worker import Session
 from millrace.errors import describe
 from millrace.job.schema import Job
-from millrace.rewards.scorer import Scorer
-from millrace.rollout.episodes import Episodes, case_of, rewarded
-from millrace.rollout.sampler import Sampler
-from millrace.vocabulary import GENERATING, REWARDING, Group, Prompt
+from millrace.rollout.episodes import Episodes
+from millrace.vocabulary import Group, Prompt
 
 log = logging.getLogger(__name__)
 
@@ -27,25 +24,15 @@ MISHAPS.labels("error"), MISHAPS.labels("timeout")
 
 
 class Pipeline:
-    def __init__(
-        self,
-        job: Job,
-        prompts: Consumer[Prompt],
-        sampler: Sampler,
-        episodes: Episodes,
-        scorer: Scorer,
-    ) -> None:
-        self._job, self._prompts, self._sampler = job, prompts, sampler
-        self._episodes, self._scorer = episodes, scorer
-        self.samples = Count({GENERATING: 0, REWARDING: 0})
-        self._moved = asyncio.Event()
+    def __init__(self, job: Job, prompts: Consumer[Prompt], episodes: Episodes) -> None:
+        self._job, self._prompts, self._episodes = job, prompts, episodes
 
     async def run(self, session: Session, connected: Callable[[], bool]) -> None:
         """Until the session is over, the weights are out of reach, or the worker has drained."""
         tasks: set[asyncio.Task[None]] = set()
         async with asyncio.TaskGroup() as group:
             while not session.over.is_set() and connected():
-                room = self._limit(session) - self.samples[GENERATING]
+                room = self._limit(session) - self._episodes.playing
                 if room > 0 and not session.worker.leaving:
                     for claim in await asyncio.to_thread(self._take, room):
                         tasks.add(task := group.create_task(self._work(claim)))
@@ -54,9 +41,9 @@ class Pipeline:
                 elif not tasks:
                     break
                 else:
-                    self._moved.clear()
+                    self._episodes.moved.clear()
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._moved.wait(), 0.2)
+                        await asyncio.wait_for(self._episodes.moved.wait(), 0.2)
             for task in tasks:
                 task.cancel()
 
@@ -81,35 +68,25 @@ class Pipeline:
         return claims
 
     async def _work(self, claim: Claim[Prompt]) -> None:
-        prompt = claim.message
         try:
-            with self._counting(GENERATING, prompt):
-                completions = await self._sampler.generate(self._episodes.request(prompt))
+            group = await self._episodes.group(claim.message)
         except Exception as error:
-            cause = f"generation failed: {describe(error)}"
-            await asyncio.to_thread(self._prompts.retry, claim, cause)
-            return
-        group = self._episodes.group(prompt, completions)
-        if terms := self._job.reward_for(group.agent):
-            with self._counting(REWARDING, prompt):
-                case = case_of(prompt, group, self._job.train.steps or 0)
-                group = rewarded(group, await self._scorer.score(terms, case))
-        await asyncio.to_thread(self._route, claim, group)
-
-    @contextmanager
-    def _counting(self, doing: str, prompt: Prompt) -> Iterator[None]:
-        self.samples[doing] += prompt.samples
-        try:
-            yield
-        finally:
-            self.samples[doing] -= prompt.samples
-            self._moved.set()
+            first = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+            await asyncio.to_thread(
+                self._prompts.retry, claim, f"generation failed: {describe(first)}"
+            )
+        else:
+            await asyncio.to_thread(self._route, claim, group)
 
     def _route(self, claim: Claim[Prompt], group: Group) -> None:
         job, destination, number = self._job, READY, group.ticket.number
         if group.error:
-            log.warning("group %d: reward %s", number, group.error, extra={"group": number})
-        if group.ticket.evaluation is None and (alias := job.teacher_for(group.agent)):
+            log.warning("group %d: %s", number, group.error, extra={"group": number})
+        if (
+            group.samples
+            and group.ticket.evaluation is None
+            and (alias := job.teacher_for(group.agent))
+        ):
             destination = score_stream(job.router.instance(alias))
         self._prompts.finish(claim.entry, destination, group)
         TOKENS.inc(sum(len(sample.logprobs) for sample in group.samples))

@@ -11,16 +11,18 @@ from millrace.bus.messages import decode_prompt
 from millrace.bus.presence import Presence
 from millrace.bus.streams import PROMPTS, Consumer
 from millrace.bus.worker import Session, follow
-from millrace.data.tokenizer import load_vocabulary
 from millrace.engines.shelf import Shelf
 from millrace.errors import Refusal
+from millrace.job.checks import renderer_for
 from millrace.job.code import running_code
 from millrace.job.fetch import fetched
 from millrace.job.memory import Needs, Sizes
 from millrace.job.schema import parse_job
 from millrace.models.device import identify, pick_device
 from millrace.rollout.episodes import Episodes
+from millrace.rollout.gateway import Gateway
 from millrace.rollout.pipeline import Pipeline
+from millrace.rollout.play import Player
 from millrace.rollout.sampler import Sampler
 from millrace.settings import Settings, job_secrets
 from millrace.weights.subscriber import Subscriber
@@ -44,8 +46,15 @@ async def _serve_attempt(session: Session, shelf: Shelf, settings: Settings) -> 
     async with AsyncExitStack() as stack:
         enter, devices = stack.enter_context, job.rollout.tensor_parallel
         code = running_code(job, inputs, job_secrets(job.secrets), settings.cache)
-        scorer, model = await stack.enter_async_context(code), inputs.model(job.spec())
-        episodes = Episodes(load_vocabulary(model), job.seed, job.sampling.stop)
+        player = Player(
+            await stack.enter_async_context(code),
+            renderer_for(job, inputs),
+            Gateway(),
+            job.rollout.reward_timeout_score,
+        )
+        if any(agent.program for agent in job.agents.values()):
+            await stack.enter_async_context(player.gateway.serving())
+        model = inputs.model(job.spec())
         if not worker.heartbeat.can_split(devices):
             raise Refusal(f"rollout.tensor_parallel: {worker.id} has {len(worker.devices)} GPUs")
         while (budget := session.record.budgets.get(worker.id)) is None:
@@ -74,7 +83,7 @@ async def _serve_attempt(session: Session, shelf: Shelf, settings: Settings) -> 
         while weights.version is None:
             session.wait(trouble[1] if (trouble := weights.trouble) else None)
         prompts = enter(Consumer(session.streams, PROMPTS, worker.id, decode_prompt).renewing())
-        pipeline = Pipeline(job, prompts, Sampler(engine), episodes, scorer)
-        worker.work = lambda: dict(+pipeline.samples)
+        episodes = Episodes(job, Sampler(engine), player, needs.sizes.longest_sample)
+        worker.work = episodes.work
         worker.report(state="ready", models=[job.model.path], error=None)
-        await pipeline.run(session, connected)
+        await Pipeline(job, prompts, episodes).run(session, connected)

@@ -24,6 +24,7 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 PASSED_ON = (
     *("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "HF_HOME"),
+    *("MILLRACE_SANDBOX_URL", "MILLRACE_SANDBOX_SECRET_FILE", "MILLRACE_TLS_CA_FILE"),
 )
 
 
@@ -97,6 +98,8 @@ class Pool:
             yield process
         finally:
             process.held = False
+            if not process.ready:  # it was left in mid-call
+                process.stop()
             function.changed.set()
 
     def hide_secrets(self, text: str) -> str:

@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -63,8 +64,10 @@ class Process:
 
     @property
     def computing(self) -> bool:
-        with suppress(psutil.Error):
-            return self._process.status() == psutil.STATUS_RUNNING
+        """Or waiting for a process of its own, such as a sandbox."""
+        with suppress(psutil.Error, OSError):
+            pid, running = self._process.pid, self._process.status() == psutil.STATUS_RUNNING
+            return running or bool(Path(f"/proc/{pid}/task/{pid}/children").read_bytes())
         return False
 
     @property

@@ -122,6 +122,26 @@ class Sample(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class CountsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TRACES_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     VERSIONS_FIELD_NUMBER: _builtins.int
@@ -132,12 +152,14 @@ class Sample(_message.Message):
     EXTRA_FIELD_NUMBER: _builtins.int
     TEACHER_LOGPROBS_FIELD_NUMBER: _builtins.int
     MISHAP_FIELD_NUMBER: _builtins.int
+    TRANSCRIPT_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
     logprobs: _builtins.bytes
     """float32."""
     versions: _builtins.bytes
     """int32."""
     finish: _builtins.str
-    """Why it ended: `stop` or `length`."""
+    """Why it ended: `stop`, `length`, `turns` or `time`."""
     text: _builtins.str
     reward: _builtins.float
     feedback: _builtins.str
@@ -145,10 +167,16 @@ class Sample(_message.Message):
     """float32."""
     mishap: _builtins.str
     """`error` or `timeout`, if that befell its reward."""
+    transcript: _builtins.str
+    """Of an episode with turns: a JSON list with each trace's `messages`, `tools` and `opening`."""
     @_builtins.property
     def traces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Trace]: ...
     @_builtins.property
     def extra(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """Its turns, tool calls, tool errors and tool seconds."""
+
     def __init__(
         self,
         *,
@@ -162,10 +190,12 @@ class Sample(_message.Message):
         extra: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         teacher_logprobs: _builtins.bytes | None = ...,
         mishap: _builtins.str = ...,
+        transcript: _builtins.str = ...,
+        counts: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_feedback", b"_feedback", "_reward", b"_reward", "_teacher_logprobs", b"_teacher_logprobs", "feedback", b"feedback", "reward", b"reward", "teacher_logprobs", b"teacher_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_feedback", b"_feedback", "_reward", b"_reward", "_teacher_logprobs", b"_teacher_logprobs", "extra", b"extra", "feedback", b"feedback", "finish", b"finish", "logprobs", b"logprobs", "mishap", b"mishap", "reward", b"reward", "teacher_logprobs", b"teacher_logprobs", "text", b"text", "traces", b"traces", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_feedback", b"_feedback", "_reward", b"_reward", "_teacher_logprobs", b"_teacher_logprobs", "counts", b"counts", "extra", b"extra", "feedback", b"feedback", "finish", b"finish", "logprobs", b"logprobs", "mishap", b"mishap", "reward", b"reward", "teacher_logprobs", b"teacher_logprobs", "text", b"text", "traces", b"traces", "transcript", b"transcript", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__feedback: _TypeAlias = _typing.Literal["feedback"]  # noqa: Y015
     _WhichOneofArgType__feedback: _TypeAlias = _typing.Literal["_feedback", b"_feedback"]  # noqa: Y015

@@ -10,6 +10,7 @@ R query heads for each key head, D the size of a head, E the hidden size.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,9 +18,11 @@ from torch import Tensor, nn
 
 from millrace.engines.protocol import Request
 from millrace.engines.torch.branch import Branch
+from millrace.engines.torch.history import Histories, Past, extend
 from millrace.models.attention import Call, attention_scores, bias_from
 from millrace.models.policy import Policy
 from millrace.models.tree import build_tree
+from millrace.vocabulary import Ids
 
 
 def cache_tokens(requests: Sequence[Request]) -> int:
@@ -36,9 +39,9 @@ class _Layer:
 
 
 class Cohort:
-    def __init__(self, policy: Policy, branches: list[Branch]) -> None:
+    def __init__(self, policy: Policy, branches: list[Branch], histories: Histories) -> None:
         self.branches = branches
-        self._policy = policy
+        self._policy, self._histories = policy, histories
         self._requests = list(dict.fromkeys(branch.request for branch in branches))
         self._layers: dict[nn.Module, _Layer] = {}
         self._room = len(branches)
@@ -52,9 +55,19 @@ class Cohort:
 
     def prefill(self) -> Tensor:
         """Computes everything so far; returns the state [B, E] that predicts each next token."""
-        sequences = [branch.sequence for branch in self.branches]
-        packs = self._policy.cut([[sequence] for sequence in sequences], None)
-        hidden = torch.cat([self._fill(pack) for pack in packs])
+        policy, rows = self._policy, list(enumerate(self.branches))
+        taken = ((row, self._histories.take(b.request)) for row, b in rows if not b.tokens)
+        pasts = {row: past for row, past in taken if past}
+        fresh = [row for row, _ in rows if row not in pasts]
+        cuts = policy.cut([[self.branches[row].sequence] for row in fresh], None)
+        packs = [[fresh[index] for index in cut] for cut in cuts]
+        states = [self._fill(pack) for pack in packs]
+        sizes = [len(self.branches[row].request.tokens) - len(p.tokens) for row, p in pasts.items()]
+        numbers = np.cumsum(sizes) // policy.usual_budget
+        for number in np.unique(numbers):
+            packs.append(np.array(list(pasts))[numbers == number].tolist())
+            states.append(self._extend(packs[-1], [pasts[row] for row in packs[-1]]))
+        hidden = torch.cat(states)
         return hidden[self._policy.tensor(np.argsort(np.concatenate(packs)))]
 
     @staticmethod
@@ -77,6 +90,10 @@ class Cohort:
         if len(live) == len(self.branches):
             return
         written = len(self.branches[0].tokens) - 1
+        for row, branch in enumerate(self.branches):
+            if branch.completion and branch.request.episode is not None:
+                tokens = branch.sequence[:-1]
+                self._histories.keep(branch.request, tokens, partial(self._past, row, tokens))
         gaps = [row for row in range(len(live)) if self.branches[row].completion]
         movers = live[len(live) - len(gaps) :]
         for gap, mover in zip(gaps, movers, strict=True):
@@ -152,6 +169,24 @@ class Cohort:
 
         hidden = self._policy.run(tree.tokens, tree.depths, attend)
         return hidden[tensor(np.array([path[-1] for path in tree.paths]))]
+
+    def _extend(self, rows: list[int], pasts: list[Past]) -> Tensor:
+        def stores(call: Call) -> list[list[Tensor]]:
+            return [[each[self._slots[row]] for each in self._layer(call).prompts] for row in rows]
+
+        prompts = [self.branches[row].request.tokens for row in rows]
+        return extend(self._policy, prompts, pasts, stores)
+
+    def _past(self, row: int, tokens: Ids) -> Past:
+        slot, size = self._slots[row], len(self.branches[row].request.tokens)
+        layers = {
+            module: [
+                torch.cat([prompt[slot, :, :size], own[row, :, : len(tokens) - size]], 1)
+                for prompt, own in zip(layer.prompts, layer.own, strict=True)
+            ]
+            for module, layer in self._layers.items()
+        }
+        return Past(tokens, layers)
 
     def _layer(self, call: Call) -> _Layer:
         if call.layer not in self._layers:

@@ -10,12 +10,15 @@ from millrace.engines.protocol import Version, require_same_tensors
 from millrace.engines.queueing import Order, QueueingEngine
 from millrace.engines.torch.branch import Branch
 from millrace.engines.torch.cohort import Cohort, cache_tokens
+from millrace.engines.torch.history import Histories
 from millrace.engines.torch.linear import prepack
 from millrace.engines.torch.sampling import draw
 from millrace.engines.torch.unpacked import UnpackedCohort
 from millrace.errors import Refusal
 from millrace.models.policy import Policy
 from millrace.vocabulary import EngineSpec, Floats, Trace
+
+_PATIENCE_STEPS = 16
 
 
 class TorchEngine(QueueingEngine):
@@ -27,7 +30,8 @@ class TorchEngine(QueueingEngine):
         prepack(self._policy.model)
         self._kind: Any = Cohort if self._policy.packs else UnpackedCohort
         self._cache_tokens = spec.cache_bytes // max(self._policy.cache_bytes_per_token, 1)
-        self._max_samples = spec.max_samples
+        self._max_samples, self._since_admission = spec.max_samples, 0
+        self._histories = Histories(self._cache_tokens // 2)
         self._cohorts: list[Cohort | UnpackedCohort] = []
         self._branches: dict[Order, list[Branch]] = {}
 
@@ -37,6 +41,7 @@ class TorchEngine(QueueingEngine):
         return self._policy.score(samples, temperature, budget)
 
     def sleep(self) -> None:
+        self._histories.clear()
         self._policy.sleep()
 
     def wake(self) -> None:
@@ -75,6 +80,7 @@ class TorchEngine(QueueingEngine):
 
     def _load(self, version: Version) -> None:
         require_same_tensors(version, {n: p.shape for n, p in self._policy.parameters.items()})
+        self._histories.clear()
         self._policy.assign(version.copy.tensors)
         prepack(self._policy.model)
 
@@ -83,9 +89,15 @@ class TorchEngine(QueueingEngine):
 
     def _admit(self) -> list[Cohort | UnpackedCohort]:
         room = self._cache_tokens - sum(cohort.cache_tokens for cohort in self._cohorts)
-        seats = self._max_samples - sum(len(cohort.branches) for cohort in self._cohorts)
+        room -= self._histories.size
+        live = sum(len(cohort.branches) for cohort in self._cohorts)
+        seats, self._since_admission = self._max_samples - live, self._since_admission + 1
         admitted: list[Order] = []
         with self._changed:
+            # Each cohort costs a pass through attention, so turns that trickle in wait for company.
+            few = 2 * sum(len(order.request.seeds) for order in self._waiting) < live
+            if few and len(self._cohorts) > 1 and self._since_admission < _PATIENCE_STEPS:
+                return []
             while self._admissible():
                 requests = [order.request for order in (*admitted, self._waiting[0])]
                 crowded = sum(len(request.seeds) for request in requests) > seats
@@ -93,8 +105,9 @@ class TorchEngine(QueueingEngine):
                     break
                 admitted.append(self._waiting.popleft())
         self._running += admitted
+        self._since_admission *= not admitted
         for order in admitted:
             seeds = order.request.seeds
             self._branches[order] = [Branch(order.request, np.random.default_rng(s)) for s in seeds]
         branches = [branch for order in admitted for branch in self._branches[order]]
-        return [self._kind(self._policy, branches)] if branches else []
+        return [self._kind(self._policy, branches, self._histories)] if branches else []

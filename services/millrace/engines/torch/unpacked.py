@@ -14,11 +14,11 @@ from millrace.vocabulary import Ids
 
 
 class UnpackedCohort:
-    """Has the methods of `Cohort`."""
+    """Has the methods of `Cohort`, but computes each turn of an episode from the start."""
 
     cache_tokens = 0
 
-    def __init__(self, policy: Policy, branches: list[Branch]) -> None:
+    def __init__(self, policy: Policy, branches: list[Branch], _: object) -> None:
         self.branches = branches
         self._policy = policy
         self._caches: dict[Branch, Any] = {}

@@ -1,0 +1,1 @@
+"""Tools, environments and programs, as the child processes that run them call them."""
