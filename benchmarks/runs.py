@@ -57,7 +57,11 @@ def train(job: dict[str, object], work: Path, timed: slice = TIMED) -> dict[str,
 def time_millrace(
     workload: workloads.Workload, rows: Path, work: Path, **settings: object
 ) -> dict[str, float]:
-    job = {
+    return train(job_for(workload, rows) | settings, work)
+
+
+def job_for(workload: workloads.Workload, rows: Path) -> dict[str, object]:
+    return {
         "model": workloads.MODEL,
         "data": str(rows),
         "reward": f"{HERE / 'workloads.py'}:score",
@@ -68,7 +72,6 @@ def time_millrace(
             "learning_rate": workloads.LEARNING_RATE,
         },
     }
-    return train(job | settings, work)
 
 
 def read_lines(path: Path) -> list[dict]:

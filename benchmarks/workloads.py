@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,23 @@ ROWS = 128
 def score(completion: str, row: dict[str, Any]) -> float:
     """Varies within every group, so that skipping flat groups earns nothing."""
     return zlib.crc32(completion.encode()) / 2**32
+
+
+def slow_score(completion: str, row: dict[str, Any]) -> float:
+    time.sleep(2)
+    return score(completion, row)
+
+
+class Reader:
+    """An environment that answers every turn with about 60 tokens."""
+
+    def reset(self, row: dict[str, Any]) -> None:
+        self.turn = 0
+
+    def step(self, action: str) -> tuple[str, float, bool]:
+        self.turn += 1
+        entry = f"On day {self.turn} the barge took {len(action)} crates of barley to Ashford. "
+        return entry * 3 + "What happened?", score(action, {}), False
 
 
 def short() -> list[str]:

@@ -2,12 +2,16 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+from jsonschema import Draft202012Validator
 
 from millrace.api.service import create_app
 from millrace.errors import Refusal
+from millrace.job.schema import parse_job
 from millrace.job.storage import Storage
+from millrace_client import load_job
 from tests.api.conftest import DIGEST, ROWS
 
 
@@ -19,6 +23,17 @@ def test_every_v1_path_needs_the_token(api, header):
     for method, path in routes:
         reply = api.request(method, path, headers={"Authorization": header}, content=b"{not json")
         assert reply.status_code == 401, path
+
+
+def test_openapi_describes_every_recipe_as_a_valid_job(api):
+    described = api.get("/openapi.json").json()
+    schema = Draft202012Validator(described | {"$ref": "#/components/schemas/Submission"})
+    recipes = [p for p in Path(__file__).parents[2].glob("recipes/**/*.yaml") if p.stem != "base"]
+    for path in recipes:
+        schema.validate({"job": (settings := load_job(path).settings)})
+        schema.validate({"job": parse_job(settings).model_dump(mode="json")})
+    assert len(recipes) > 10
+    assert not schema.is_valid({"job": settings | {"train": {"step": 1}}})
 
 
 def test_only_workers_fetch_a_jobs_files(api, body):

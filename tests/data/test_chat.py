@@ -14,7 +14,7 @@ TOOLS = [{"type": "function", "function": {"name": "add", "description": "", "pa
 ARGUMENTS = {"a": 3, "b": 'x "y" <z>\n  w'}
 EACH = "{% for k, v in f.arguments.items() %}"
 FORMS = {
-    "tagged JSON": '<call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n</call>',
+    "tagged JSON": "<call>\n{{ f | tojson }}\n</call>",
     "bare JSON": '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
     "a list": "[CALLS] [{{ f | tojson }}]",
     "name, then JSON as text": "<call>{{ f.name }}<args>{{ '' + f.arguments }}</call>",

@@ -13,6 +13,7 @@ import pytest
 import zstandard
 from pyarrow import parquet
 
+from millrace.data.libraries import read_hub
 from millrace.errors import Refusal
 from tests.support import job_with, tables_of, write_lines
 
@@ -173,12 +174,11 @@ def test_a_hub_data_set_is_read_through_datasets(tmp_path, monkeypatch):
     (folder / "test.parquet").write_bytes(as_parquet(ROWS))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    rows = list(
-        tables_of(job_with(data={"hub": "org/sums", "split": "test"}), folder).training.rows()
-    )
-    assert [(json.loads(row.json), row.source) for row in rows] == [(r, "org/sums") for r in ROWS]
+    assert [json.loads(text) for _, text in read_hub("org/sums", None, "test", None)] == ROWS
     with pytest.raises(Refusal, match=r"the hub does not give data set org/sums: .*split"):
-        tables_of(job_with(data={"hub": "org/sums", "split": "other"}), folder)
+        list(read_hub("org/sums", None, "other", None))
+    with pytest.raises(Refusal, match="is also a folder where the server runs"):
+        tables_of(job_with(data={"hub": "org/sums"}), folder)
 
 
 def test_rows_are_not_held_as_python_objects(tmp_path):

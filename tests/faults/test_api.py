@@ -88,7 +88,7 @@ ODD = [
 
 
 def test_no_value_of_any_setting_is_a_server_error(api):
-    """A job is an open mapping to OpenAPI, so schemathesis never gets this far into one."""
+    """schemathesis cannot make up a model and data that exist, so it never gets this far."""
     full = {"eval": {"data": "rows.jsonl"}, "model": {"path": api.body["job"]["model"], "lora": {}}}
     reply = api.post("/v1/jobs", json=api.body | {"job": api.body["job"] | full})
 

@@ -78,6 +78,18 @@ def test_a_generated_task_is_scored_by_its_own_verifier(rewards):
         assert (exact, wrong < 0.5) == ([1, 1, 0], True)
 
 
+def test_no_verifier_runs_the_policys_text_as_a_program(rewards, tmp_path):
+    rewards.start("reasoning_gym")
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    spelt = "+".join(f"chr({ord(letter)})" for letter in code)
+    texts = code, f"exec({spelt})", f"sin({code!r})", "entry['answer']"
+    for task in ("n_queens", "string_insertion", "countdown", "intermediate_integration"):
+        row = json.loads(next(generate(task, 1, 0, {}))[1])
+        found = [verdict.reward for verdict in rewards.score(row["answer"], *texts, row=row)]
+        assert found == [1, 0, 0, 0, 0]
+    assert not (tmp_path / "ran").exists()
+
+
 def test_a_busy_verifier_is_asked_again_and_a_broken_one_scores_nothing(rewards):
     calls = count()
 

@@ -84,10 +84,10 @@ def test_a_program_that_overruns_scores_0_and_leaves_nothing_behind(rewards, san
         "while True: pass": "too much time",
         "import time; time.sleep(99)": "too much time",
         "x = []\nwhile True: x.append('a' * 2**20)": "too much memory",
-        "import mmap\nx = mmap.mmap(-1, 2**32)\nwhile True: x.write(b'a' * 2**22)": "too much memory",
+        "import mmap\nx = mmap.mmap(-1, 2**32)\nwhile 1: x.write(b'a' * 2**22)": "too much memory",
         "while True: print('a' * 999)": "too much output",
         "for n in range(999): open(str(n), 'wb').write(bytes(2**22))": "No space left",
-        f"import os, sys, time\nif not os.fork():\n    os.setsid(); {sleeper}\ntime.sleep(0.3)": "NameError",
+        f"import os, sys, time\nos.fork() or (os.setsid(), {sleeper})\ntime.sleep(0.3)": "Name",
     }
     found = rewards.start({"use": "code", "seconds": 1.5, "memory_mb": 128}).score(
         *programs, row=ROW

@@ -70,7 +70,7 @@ async def play(endpoint, row):
 
     async def ask(messages, **options):
         wild = {"temperature": 0, "top_p": 0.01, "seed": 1, "max_tokens": 9999}
-        return await client.chat.completions.create(model="any", messages=messages, **wild | options)
+        return await client.chat.completions.create(model="m", messages=messages, **wild | options)
 
     messages = [{"role": "user", "content": [{"type": "text", "text": "one"}]}]
     messages += [(await ask(messages)).choices[0].message, {"role": "user", "content": "two"}]

@@ -10,9 +10,9 @@ import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from millrace.api.resuming import fixed_settings, refuse_changes
 from millrace.data.rows import nesting
@@ -30,7 +30,8 @@ MAX_QUEUED, MAX_FILES, MAX_NESTING = 1000, 5000, 32
 class Submission(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    job: dict[str, Any] = Field(description="The settings of a job file.")
+    # Described as a Job, and parsed later, so that a refusal is worded as for a job file.
+    job: Annotated[dict[str, Any], BeforeValidator(lambda given: given, Job)]
     files: dict[Location, str] = Field(
         {}, max_length=MAX_FILES, description="The upload's digest for each path in the job."
     )

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Self
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     ConfigDict,
     Field,
     TypeAdapter,
@@ -16,7 +15,7 @@ from pydantic import (
 )
 
 from millrace import rewards
-from millrace.job.section import Location, Name, Section, listed
+from millrace.job.section import Location, Name, Section, one_or_more
 from millrace.rewards.scorer import Term
 from millrace.usercode.pool import PASSED_ON
 
@@ -103,16 +102,12 @@ def _tool(text: str) -> str:
 
 
 Reference = Annotated[Location, AfterValidator(_reference)]
-Tools = Annotated[
-    list[Annotated[Location, AfterValidator(_tool)]], BeforeValidator(listed), Field(max_length=128)
-]
+Tool = Annotated[Location, AfterValidator(_tool)]
+Needed = Annotated[str, AfterValidator(_requirement)]
+Secret = Annotated[str, AfterValidator(_secret)]
+Tools = Annotated[list[Tool], one_or_more(Tool), Field(max_length=128)]
 Rewards = Annotated[
-    list[Reward],
-    BeforeValidator(listed),
-    Field(min_length=1, max_length=32),
-    AfterValidator(_distinct),
+    list[Reward], one_or_more(Reward), Field(min_length=1, max_length=32), AfterValidator(_distinct)
 ]
-Requirements = Annotated[
-    list[Annotated[str, AfterValidator(_requirement)]], BeforeValidator(listed)
-]
-Secrets = Annotated[list[Annotated[str, AfterValidator(_secret)]], BeforeValidator(listed)]
+Requirements = Annotated[list[Needed], one_or_more(Needed)]
+Secrets = Annotated[list[Secret], one_or_more(Secret)]

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -12,7 +11,7 @@ from pydantic import (
 )
 
 from millrace.data.rows import template_fields
-from millrace.job.section import Count, GroupSize, Location, Name, Section, Tokens, listed
+from millrace.job.section import Count, GroupSize, Location, Name, Section, Tokens, one_or_more
 
 
 def _template(text: str) -> str:
@@ -29,8 +28,8 @@ Template = Annotated[str, AfterValidator(_template)]
 
 class Source(Section):
     shorthand = "path"
-    path: Annotated[list[Location], BeforeValidator(listed)] = []
-    hub: Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")] | None = None
+    path: Annotated[list[Location], one_or_more(Location)] = []
+    hub: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")] | None = None
     config: Name | None = None
     split: Name = "train"
     revision: Name | None = None
@@ -59,7 +58,7 @@ class Source(Section):
         return self.path or [self.hub or str(self.reasoning_gym)]
 
 
-Sources = Annotated[list[Source], BeforeValidator(listed), Field(min_length=1, max_length=1000)]
+Sources = Annotated[list[Source], one_or_more(Source), Field(min_length=1, max_length=1000)]
 
 
 class Prompting(Section):

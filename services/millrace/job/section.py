@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from millrace.vocabulary import MAX_GROUP_SIZE, MAX_TOKENS
@@ -14,13 +23,23 @@ GroupSize = Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)]
 Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 
 
-def listed(given: Any) -> Any:
-    return given if isinstance(given, list) else [given]
+def one_or_more(kind: Any) -> BeforeValidator:
+    """For a list that may be written as its only item."""
+    return BeforeValidator(lambda v: v if isinstance(v, list) else [v], list[kind] | kind)
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
     shorthand: ClassVar[str | None] = None  # the setting that a bare string stands for
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> Any:
+        schema = handler(core)
+        if cls.shorthand and "anyOf" not in (own := handler.resolve_ref_schema(schema)):
+            spelt = dict(own)
+            own.clear()
+            own["anyOf"] = [{"type": "string", "description": f"Its {cls.shorthand}."}, spelt]
+        return schema
 
     @model_validator(mode="before")
     @classmethod

@@ -19,7 +19,8 @@ from millrace.vocabulary import EngineKind
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 AlgorithmSettings = Annotated[
-    dict[str, Any], BeforeValidator(lambda v: {"name": v} if isinstance(v, str) else v)
+    dict[str, Any],
+    BeforeValidator(lambda v: {"name": v} if isinstance(v, str) else v, dict[str, Any] | str),
 ]
 
 

@@ -101,6 +101,10 @@ def _keys(source: Source, layout: Layout, inputs: Inputs) -> Iterator[tuple[str,
 
 def _records(source: Source, name: str, layout: Layout, inputs: Inputs) -> formats.Records:
     if source.hub:
+        if Path(name).exists():  # `datasets` would read that, and the api's files are not a user's
+            raise Refusal(
+                f"hub: {name} is also a folder where the server runs; name its files as path"
+            )
         return libraries.read_hub(name, source.config, source.split, source.revision)
     if source.reasoning_gym:
         return libraries.generate(name, source.size, source.seed, source.options)

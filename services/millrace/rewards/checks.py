@@ -1,5 +1,6 @@
 """Rewards that compare a completion with its row."""
 
+import inspect
 import json
 import logging
 import re
@@ -9,6 +10,12 @@ from typing import Any
 Record = dict[str, Any]
 
 _TAGGED = r"<think>(?:(?!</think>).)*</think>\s*<answer>(?:(?!</answer>).)*</answer>"
+_FUNCTIONS = {"exp", "ln", "log", "pi", "sqrt", "Abs", "erf"} | {
+    f"{inverse}{name}{hyperbolic}"
+    for inverse in ("", "a")
+    for name in ("sin", "cos", "tan", "sec", "csc", "cot")
+    for hyperbolic in ("", "h")
+}
 _LETTER = r"[\s*_$(\[]*(?:\\text\w*\{)?\(?([A-J])(?![\w'])"
 # The first form that is found counts, and the last match of it.
 _CHOICES = (
@@ -66,8 +73,10 @@ def reasoning_gym(completion: str, row: Record) -> float:
         raise ValueError("the row is not from a reasoning_gym source")
     tagged = re.findall(r"<answer>(.*?)</answer>", completion, re.DOTALL)
     answer = (tagged[-1] if tagged else completion.rpartition("</think>")[2]).strip()
-    task = _task(json.dumps(row["reasoning_gym"]))
-    return float(task.score_answer(answer, {"question": row["prompt"], **row})) if answer else 0.0
+    task, evaluates = _task(json.dumps(row["reasoning_gym"]))
+    if not answer or (evaluates and not _inert(answer)):
+        return 0.0
+    return float(task.score_answer(answer, {"question": row["prompt"], **row}))
 
 
 def answer_of(row: Record) -> Any:
@@ -84,9 +93,20 @@ def _answer(row: Record) -> str:
     return str(answer).strip()
 
 
+def _inert(text: str) -> bool:
+    """Whether, run as Python, it could only compute: data with no call, or a formula."""
+    if not text.isascii() or re.search(r"[#\\]|\.\s*[A-Za-z_]|[A-Za-z_]\s*\[", text):
+        return False
+    names = set(re.findall(r"[A-Za-z_]\w+", text))
+    return "(" not in text or not (re.search("['\"]", text) or names - _FUNCTIONS)
+
+
 @cache
-def _task(settings: str) -> Any:
+def _task(settings: str) -> tuple[Any, bool]:
+    """With whether its verifier runs the answer as Python, as several do."""
     from reasoning_gym import create_dataset
 
     given = json.loads(settings)
-    return create_dataset(given["task"], size=1, seed=0, **given["options"])
+    task = create_dataset(given["task"], size=1, seed=0, **given["options"])
+    source = inspect.getsource(task.score_answer)
+    return task, bool(re.search(r"\b(eval|exec|sympify)\(|parse_expr\(", source))
