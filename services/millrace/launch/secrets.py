@@ -5,7 +5,7 @@ import secrets
 from pathlib import Path
 
 from millrace.launch import redis_server
-from millrace.settings import Settings
+from millrace.settings import Secret, Settings
 
 
 def stored(path: Path) -> str:
@@ -16,13 +16,23 @@ def stored(path: Path) -> str:
 
 
 def initialise(folder: Path, settings: Settings, redis_bind: str, redis_port: int) -> None:
-    """Makes the three secrets unless they are there, and Redis's configuration."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in ("token", "worker_secret"):
-        stored(folder / name)
+    """Makes the three secrets unless they are there, and Redis's configuration beside its password.
+
+    A `MILLRACE_*_FILE` below `folder` places its secret, so the token can have a volume of its own.
+    """
+
+    def place(name: Secret) -> Path:
+        named: Path | None = getattr(settings, f"{name}_file")
+        path = named if named and named.is_relative_to(folder) else folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    stored(place("token"))
+    stored(place("worker_secret"))
     cert, key = settings.tls_cert_file, settings.tls_key_file
-    password, tls = stored(folder / "redis_password"), (cert, key) if cert and key else None
-    _write(folder / "redis.conf", redis_server.configuration(redis_port, password, redis_bind, tls))
+    password, tls = place("redis_password"), (cert, key) if cert and key else None
+    configuration = redis_server.configuration(redis_port, stored(password), redis_bind, tls)
+    _write(password.with_name("redis.conf"), configuration)
 
 
 def _write(path: Path, text: str) -> None:
