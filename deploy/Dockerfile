@@ -11,7 +11,7 @@ WORKDIR /src
 COPY pyproject.toml README.md /src/
 COPY services /src/services
 COPY clients/python/millrace_client /src/clients/python/millrace_client
-RUN hatchling build --target wheel /wheel
+RUN hatchling build --target wheel --directory /wheel
 
 FROM tools AS api-packages
 COPY deploy/requirements/api.txt /pins/
