@@ -5,6 +5,11 @@ import pytest
 from tests.deploy.images import Builder
 
 
+def pytest_configure(config):
+    # The dashboards keep to the classic schema, which older Grafanas read too.
+    config.addinivalue_line("filterwarnings", "ignore:Prefer using dashboardv2")
+
+
 def pytest_collection_modifyitems(items):
     """Whichever test comes first pays for a download or a build."""
     for item in (item for item in items if item.path.parent.name == "deploy"):

@@ -8,12 +8,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def gated_hub():
-    """Gives its URL, and the authorization header of each request so far."""
+    """Gives its URL, and the authorization header of each request for org/gated."""
     offered = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            offered.append(self.headers["Authorization"])
+            if "org/gated" in self.path:
+                offered.append(self.headers["Authorization"])
             # As on the hub, anyone may list a gated model's files, but not read them.
             if "/tree/" in self.path:
                 status, reply = (

@@ -24,7 +24,7 @@ def job_with_teacher(folder, student, teacher, steps, **changes):
         "data": "rows.jsonl",
         "reward": "rewards.py:vowels",
         "secrets": ["JUDGE_KEY"],
-        "algorithm": "mopd",
+        "algorithm": {"name": "mopd", "kl": {"coef": 0.01}},
         "teachers": {"taught": teacher},
         "agents": {"rewarded": {"algorithm": {"name": "grpo", "kl": {"coef": 0.01}}}},
         "sampling": {"group_size": 4, "max_tokens": 6},

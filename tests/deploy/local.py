@@ -7,15 +7,18 @@ in which only what it mounts exists. It inherits none of this environment.
 import os
 import random
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import psutil
 
 from millrace.background import repeating
 from millrace.launch import redis_server
 from millrace.launch.supervisor import Child
 from tests.deploy.tools import run, tool
 
+_ON_ONE_MACHINE = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 _MOUNTED = re.compile(r"(?<![\w./])/(?=(secrets|storage|cache|models|prometheus|etc/prometheus)\b)")
 
 
@@ -74,7 +77,7 @@ class Network:
                 yield self
         finally:
             for name, child in self.children.items():
-                child.stop()
+                _stop(child)
                 print(f"--- {name}\n{self.log(name)[-3000:]}")
 
     def _inside(self, name, text):
@@ -87,7 +90,7 @@ class Network:
         if advertised := env.get("MILLRACE_ADVERTISE"):
             env["MILLRACE_ADVERTISE"] = self._hosts.get(advertised, advertised)
         (home := self.path(name, "home")).mkdir(parents=True, exist_ok=True)
-        return {"PATH": self._path(container.image), "HOME": str(home)} | _FOR_TINY_MODELS | env
+        return {"PATH": self._path(container.image), "HOME": str(home)} | _ON_ONE_MACHINE | env
 
     def _path(self, image):
         if image.startswith("valkey/"):
@@ -106,4 +109,12 @@ class Network:
         return folder
 
 
-_FOR_TINY_MODELS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+def _stop(child):
+    """torchrun's ranks leave its process group, but would end with its container."""
+    descendants = []
+    with suppress(psutil.NoSuchProcess):
+        descendants = psutil.Process(child.pids[0]).children(recursive=True)
+    child.stop()
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()

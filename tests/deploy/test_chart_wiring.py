@@ -18,6 +18,7 @@ VALUES = {
     "teacherPools": {"large": {}},
     "storage": {"accessMode": "ReadWriteMany"},
     "models": {"existingClaim": "models"},
+    "env": {"HF_HUB_OFFLINE": 1},
     "secrets": {"hub": "hub", "jobs": "jobs"},
 }
 SECRETS = {"hub": {"token": "hf_token"}, "jobs": {"JUDGE_KEY": JUDGE_KEY}}
@@ -47,11 +48,13 @@ def test_two_learner_hosts_train_with_a_teacher_pool_and_outlast_an_eviction(
 
         pooled = {"path": f"server:{teacher}", "pool": "large"}
         job = client.submit(job_with_teacher(tmp_path, models(), pooled, 10**6))
-        until(lambda: client.job(job.id).step > 1, 300)
+        until(lambda: client.job(job.id).step > 1, 300, 0.2)
         psutil.Process(network.children["learner-1"].pids[0]).terminate()
-        saved = until(lambda: [step for step in client.job(job.id).checkpoints if step], 120)[0]
-        until(lambda: f"from step {saved}" in client.logs(job.id), 300)
-        until(lambda: client.job(job.id).step > saved, 200)
+        saved = until(lambda: [step for step in client.job(job.id).checkpoints if step], 120, 0.2)[
+            0
+        ]
+        until(lambda: f"from step {saved}" in client.logs(job.id), 300, 0.2)
+        until(lambda: client.job(job.id).step > saved, 200, 0.2)
         client.cancel(job.id)
 
         job = client.submit(job_with_teacher(tmp_path, models(), pooled, 2))

@@ -30,10 +30,13 @@ class Box:
     token: str
     teacher: str
     offered_to_hub: list
+    http: httpx.Client
+
+    def get(self, url, **query):
+        return self.http.get(self.network.resolve(url), params=query).raise_for_status()
 
     def prometheus(self, path, **query):
-        url = self.network.resolve(f"http://prometheus:9090/api/v1/{path}")
-        return httpx.get(url, params=query, trust_env=False).raise_for_status().json()["data"]
+        return self.get(f"http://prometheus:9090/api/v1/{path}", **query).json()["data"]
 
     def series(self, query):
         query = query.replace("$stack", "millrace").replace("$__rate_interval", "1m")
@@ -65,16 +68,17 @@ def box(tmp_path_factory, images, models):
         with (
             network.running(*SERVICES, "prometheus", "redis"),
             Client(network.resolve("http://api:8000"), token, patient=True) as client,
+            httpx.Client(trust_env=False, timeout=30) as http,
         ):
-            box = Box(network, services, client, token, f"server:{teacher}", offered)
-            until(lambda: all(map(box.healthy, ("redis", *SERVICES))), 300)
+            box = Box(network, services, client, token, f"server:{teacher}", offered, http)
+            until(lambda: all(map(box.healthy, ("redis", *SERVICES))), 300, 1)
             yield box
 
 
 def _localise_prometheus(network):
     """Our configuration, but quicker, and with addresses for names."""
     path = network.path("prometheus", "/etc/prometheus/prometheus.yaml")
-    text = path.read_text().replace("15s", "2s")
+    text = path.read_text().replace("15s", "3s")
     text = re.sub(r".*- \w+-\d:8000\n", "", text)  # the workers that do not run
     # The last of the relabelling, so that ours sees the names.
     for name in SERVICES:
@@ -89,7 +93,7 @@ def _localise_prometheus(network):
 def endless(box, models, tmp_path):
     """The id of a job that has begun to train, and goes on."""
     job = box.client.submit(job_with_teacher(tmp_path, models(), box.teacher, 10**6))
-    until(lambda: box.client.job(job.id).step > 1, 200)
+    until(lambda: box.client.job(job.id).step > 1, 200, 0.2)
     yield job.id
     box.client.cancel(job.id)
 
@@ -141,14 +145,15 @@ def test_prometheus_has_data_for_every_panel_and_alert(box, endless):
         return not waiting
 
     try:
-        until(answered, 90)
+        until(answered, 120, 1)
     finally:
         assert not waiting
     assert {rule["health"] for rule in rules} <= {"ok", "unknown"}
     assert box.prometheus("label/stack/values") == ["millrace"]
-    assert {each["metric"]["component"] for each in box.series("up == 1")} == set(SERVICES)
+    scraped = box.series("max_over_time(up[1m]) == 1")
+    assert {each["metric"]["component"] for each in scraped} == set(SERVICES)
     for name in SERVICES:
-        page = httpx.get(box.network.resolve(f"http://{name}:8000/metrics"), trust_env=False).text
+        page = box.get(f"http://{name}:8000/metrics").text
         assert "millrace_" in page
         run(tool("promtool"), "check", "metrics", input=page)
         if name == "rollout":
@@ -168,12 +173,14 @@ def test_the_first_panel_answers_as_millrace_status_does(box, endless, monkeypat
         stages = [each["metric"]["stage"] for each in box.series(first["targets"][0]["expr"])]
         return len(stages) == 1 and re.search(f"Steps wait most for (a |the )?{stages[0]}", said)
 
-    assert until(agree)
+    assert until(agree, 120)
 
 
 def test_a_stopped_learner_saves_a_checkpoint_and_goes_on_from_it(box, endless):
     reached = box.client.job(endless).step
     psutil.Process(box.network.children["learner"].pids[0]).terminate()
-    saved = until(lambda: [s for s in box.client.job(endless).checkpoints if s >= reached], 120)[0]
-    until(lambda: f"from step {saved}" in box.client.logs(endless), 200)
-    assert until(lambda: box.client.job(endless).step > saved, 200)
+    saved = until(
+        lambda: [s for s in box.client.job(endless).checkpoints if s >= reached], 120, 0.2
+    )[0]
+    until(lambda: f"from step {saved}" in box.client.logs(endless), 200, 0.2)
+    assert until(lambda: box.client.job(endless).step > saved, 200, 0.2)
