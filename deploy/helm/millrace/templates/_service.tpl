@@ -12,7 +12,8 @@ and optionally
   command
   env         further variables, each a value or a valueFrom
   envSecrets  Secrets whose keys become variables, by their prefix
-  secrets     which of token, worker_secret and redis_password it can read; the last two by default
+  secrets     which of token, worker_secret and redis_password it can read; the last two by default.
+              Without worker_secret it also gets no hub token, cache or models
   storage     whether it mounts the jobs' folder
   ports       by name, with the one to probe as `http`
   callers     the components that may reach it
@@ -20,7 +21,7 @@ and optionally
   affinity    terms that it requires of its node's pods
   statefulSet the name of one, in place of a Deployment
   replicas    in place of values.replicas; "auto" leaves it to an autoscaler
-  bare        for a program that is not Millrace: no variables, cache or HTTP probes
+  bare        for a program that is not Millrace: no common variables or HTTP probes
 */}}
 {{- define "millrace.service" -}}
 {{- $root := .root -}}

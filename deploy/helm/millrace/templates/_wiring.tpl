@@ -25,16 +25,18 @@ MILLRACE_URL: {{ include "millrace.url" .root }}
 MILLRACE_REDIS_URL: {{ $values.redis.url | default (printf "redis://%s-redis:6379" (include "millrace.name" .root)) | quote }}
 MILLRACE_NAMESPACE: {{ include "millrace.stack" .root | quote }}
 MILLRACE_LOG_FORMAT: json
-XDG_CACHE_HOME: /cache
-HF_HOME: /cache/huggingface
 {{- range .secrets }}
 MILLRACE_{{ upper . }}_FILE: /secrets/{{ . }}
 {{- end }}
 {{- if .storage }}
 MILLRACE_STORAGE: /storage
 {{- end }}
+{{- if has "worker_secret" .secrets }}
+XDG_CACHE_HOME: /cache
+HF_HOME: /cache/huggingface
 {{- with $values.secrets.hub }}
 HF_TOKEN: {secretKeyRef: {name: {{ quote . }}, key: token}}
+{{- end }}
 {{- end }}
 {{- if and (hasKey .values "gpus") (not .values.gpus) }}
 MILLRACE_DEVICE: cpu
@@ -76,7 +78,7 @@ shared-memory:
   path: /dev/shm
   source: {emptyDir: {medium: Memory, sizeLimit: {{ . }}}}
 {{- end }}
-{{- if not .bare }}
+{{- if has "worker_secret" .secrets }}
 cache:
   path: /cache
   {{- with $values.cache.existingClaim }}
