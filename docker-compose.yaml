@@ -29,8 +29,16 @@ x-worker-environment: &worker-environment
   CUDA_DEVICE_ORDER: PCI_BUS_ID # so that indices are those of nvidia-smi
   MILLRACE_VLLM_ARGS:
 
+x-sandbox-secret: &sandbox-secret
+  MILLRACE_SANDBOX_SECRET_FILE: /secrets/sandbox/secret
+
+x-rollout-environment: &rollout-environment
+  <<: [*worker-environment, *sandbox-secret]
+  MILLRACE_SANDBOX_URL: ${SANDBOX:+http://sandbox:8000}
+
 x-mounts:
   - &secrets secrets:/secrets/services:ro
+  - &sandbox sandbox:/secrets/sandbox:ro
   - &storage storage:/storage
   - &cache cache:/cache
   - &models ${MODELS_DIR:-models}:/models:ro
@@ -69,6 +77,7 @@ x-worker: &worker
 x-rollout: &rollout
   <<: *worker
   command: [millrace, serve, rollout]
+  volumes: [*secrets, *cache, *models, *sandbox]
   env_file: [{path: .env.rollout, required: false}] # MILLRACE_SECRET_NAME=value
 
 x-teacher: &teacher
@@ -81,10 +90,10 @@ services:
     restart: "no"
     build: &api-image {context: ., dockerfile: deploy/Dockerfile, target: api}
     command: [millrace, init, /secrets, --redis-bind, 0.0.0.0]
-    environment: &all-secret-files
-      <<: *secret-files
-      MILLRACE_TOKEN_FILE: /secrets/users/token
-    volumes: ["secrets:/secrets/services", "token:/secrets/users"]
+    environment:
+      <<: [*secret-files, *sandbox-secret]
+      MILLRACE_TOKEN_FILE: &token /secrets/users/token
+    volumes: ["secrets:/secrets/services", "token:/secrets/users", "sandbox:/secrets/sandbox"]
     network_mode: none
 
   redis:
@@ -108,7 +117,8 @@ services:
     build: *api-image
     command: [millrace, serve, api]
     environment:
-      <<: [*environment, *all-secret-files]
+      <<: *environment
+      MILLRACE_TOKEN_FILE: *token
     volumes: [*secrets, *cache, *models, *storage, "token:/secrets/users:ro"]
     ports: ["127.0.0.1:${API_PORT:-8000}:8000"]
 
@@ -128,7 +138,7 @@ services:
   rollout:
     <<: *rollout
     environment:
-      <<: *worker-environment
+      <<: *rollout-environment
       CUDA_VISIBLE_DEVICES: ${ROLLOUT_GPUS:-0}
       MILLRACE_ADVERTISE: rollout
 
@@ -145,7 +155,7 @@ services:
     <<: *rollout
     scale: 0${ROLLOUT_2_GPUS:+1}
     environment:
-      <<: *worker-environment
+      <<: *rollout-environment
       CUDA_VISIBLE_DEVICES: ${ROLLOUT_2_GPUS:-}
       MILLRACE_ADVERTISE: rollout-2
 
@@ -153,7 +163,7 @@ services:
     <<: *rollout
     scale: 0${ROLLOUT_3_GPUS:+1}
     environment:
-      <<: *worker-environment
+      <<: *rollout-environment
       CUDA_VISIBLE_DEVICES: ${ROLLOUT_3_GPUS:-}
       MILLRACE_ADVERTISE: rollout-3
 
@@ -161,7 +171,7 @@ services:
     <<: *rollout
     scale: 0${ROLLOUT_4_GPUS:+1}
     environment:
-      <<: *worker-environment
+      <<: *rollout-environment
       CUDA_VISIBLE_DEVICES: ${ROLLOUT_4_GPUS:-}
       MILLRACE_ADVERTISE: rollout-4
 
@@ -182,6 +192,22 @@ services:
       CUDA_VISIBLE_DEVICES: ${TEACHER_3_GPUS:-}
       MILLRACE_POOL: ${TEACHER_3_POOL:-}
       MILLRACE_ADVERTISE: teacher-3
+
+  # For the policy's programs, if .env asks for it. It has no other secret, and none of the jobs.
+  sandbox:
+    <<: *service
+    build: *api-image
+    command: [millrace, serve, sandbox]
+    scale: 0${SANDBOX:+1}
+    environment:
+      <<: *sandbox-secret
+      MILLRACE_BIND: 0.0.0.0
+      MILLRACE_PORT: 8000
+      MILLRACE_LOG_FORMAT: json
+    volumes: [*sandbox]
+    # Docker's default profiles forbid the namespaces and mounts that bubblewrap is made of.
+    security_opt: ["no-new-privileges:true", "seccomp=unconfined", "apparmor=unconfined"]
+    mem_limit: ${SANDBOX_MEMORY:-8g}
 
   prometheus:
     <<: *container

@@ -24,13 +24,15 @@ RUN uv pip install --python /opt/millrace --no-deps -r /pins/workers.txt
 RUN uv pip install --python /opt/millrace --no-deps --torch-backend cpu torch==2.13.0
 
 FROM python:3.11.14-slim-bookworm AS slim
+RUN apt-get update && apt-get install --yes --no-install-recommends bubblewrap \
+    && rm -rf /var/lib/apt/lists/*
 COPY deploy/add-user.sh /usr/local/sbin/
 RUN sh /usr/local/sbin/add-user.sh
 ENV PATH=/opt/millrace/bin:$PATH
 WORKDIR /home/millrace
 CMD ["millrace", "--help"]
 
-# The api, which never imports torch.
+# The api or the sandbox, which never import torch.
 FROM slim AS api
 COPY --from=api-packages /opt/millrace /opt/millrace
 COPY --from=wheel /wheel /wheel

@@ -3,4 +3,4 @@
 set -eu
 groupadd --gid 10001 millrace
 useradd --uid 10001 --gid 10001 --create-home --no-log-init millrace
-install -d -o millrace -g millrace /storage /cache /secrets/users /secrets/services
+install -d -o millrace -g millrace /storage /cache /secrets/users /secrets/services /secrets/sandbox

@@ -13,7 +13,7 @@ def panels() -> list[Panel]:
             "{{stage}}",
             "max by (stage) (millrace_bottleneck) == 1",
             otherwise="No job is training",
-        ).override_by_name("reward", [DynamicConfigValue("displayName", "None: rewards are slow")]),
+        ).override_by_name("reward", [DynamicConfigValue("displayName", "None: rewards or tools")]),
         chart(
             "Where the time goes",
             "The share of time in which a step waited for each stage.",

@@ -3,10 +3,16 @@
 from deploy.grafana.panels import Panel, chart
 
 
-def _scoped(title: str, about: str, key: str, unit: str = "short") -> Panel:
+def _scoped(
+    title: str,
+    about: str,
+    key: str,
+    unit: str = "short",
+    scopes: tuple[str, ...] = ("agent", "teacher"),
+) -> Panel:
     queries = {"all": f"max(millrace_step_{key})"} | {
         f"{scope} {{{{{scope}}}}}": f"max by ({scope}) (millrace_by_{scope}_{key})"
-        for scope in ("agent", "teacher")
+        for scope in scopes
     }
     return chart(title, about, unit, queries)
 
@@ -30,6 +36,17 @@ def panels() -> list[Panel]:
         _scoped("Sampler gap", "How far sampler and learner log-probs differ.", "sampler_gap"),
         _scoped("Length", "Sampled tokens an episode.", "length"),
         _scoped("Truncated", "Samples that reached the token limit.", "truncated", "percentunit"),
+        _scoped("Turns", "Of the policy, in an episode.", "turns", scopes=("agent",)),
+        _scoped("Tool calls", "In an episode.", "tool_calls", scopes=("agent",)),
+        _scoped(
+            "Tool errors",
+            "Malformed or failed calls, an episode.",
+            "tool_errors",
+            scopes=("agent",),
+        ),
+        _scoped(
+            "Tool time", "Of tools and environments, an episode.", "tool_seconds", "s", ("agent",)
+        ),
         _whole("Step", "Steps finished in this job.", "number"),
         _whole("Loss", "The objective of the step.", "loss"),
         _whole("Gradient norm", "Before clipping.", "grad_norm"),

@@ -15,7 +15,8 @@ scrape_configs:
           - learner:8000
           - rollout:8000
           - teacher:8000
-          # These are down unless .env gives them GPUs, which raises no alert.
+          # These are down unless .env asks for them, which raises no alert.
+          - sandbox:8000
           - rollout-2:8000
           - rollout-3:8000
           - rollout-4:8000

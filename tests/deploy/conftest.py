@@ -17,6 +17,6 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def images(tmp_path_factory):
+def images(bubblewrap, tmp_path_factory):
     """Gives a target of the Dockerfile, replayed once."""
     return Builder(tmp_path_factory.mktemp("images"))

@@ -1,7 +1,7 @@
 """Replays deploy/Dockerfile with no container engine: each stage is a folder that stands for /.
 
-A base image becomes an empty virtual environment. Making the user is left out, since that would
-change this machine.
+A base image becomes an empty virtual environment. Making the user and installing Debian's packages
+are left out, since they would change this machine.
 """
 
 import os
@@ -80,7 +80,7 @@ class Builder:
             image.settings[verb] = rest
         elif "--torch-backend" in rest:
             image.run(rest, UV_OFFLINE=str(int(_lend_torch(image, shlex.split(rest)[-1]))))
-        elif "add-user.sh" not in rest:
+        elif "add-user.sh" not in rest and not rest.startswith("apt-get"):
             image.run(rest)
 
     def _copy(self, image, *words):

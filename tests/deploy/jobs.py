@@ -1,4 +1,4 @@
-"""A job that uses every wire: an uploaded student, a mounted teacher, code and a job's secret."""
+"""A job on every wire: an uploaded student, a mounted teacher, code, a secret and the sandbox."""
 
 import json
 
@@ -12,12 +12,19 @@ import os
 def vowels(completion, row):
     assert os.environ["JUDGE_KEY"] == "{JUDGE_KEY}"
     return sum(letter in "aeiou" for letter in completion) / 6
+
+class Echo:
+    def reset(self, row):
+        pass
+
+    def step(self, action):
+        return action, 0, False
 """
 
 
 def job_with_teacher(folder, student, teacher, steps, **changes):
     rows = [{"prompt": f"say {n}", "agent": ("taught", "rewarded")[n % 2]} for n in range(16)]
-    write_lines(folder / "rows.jsonl", rows)
+    write_lines(folder / "rows.jsonl", [row | {"tests": "pass"} for row in rows])
     (folder / "rewards.py").write_text(REWARDS)
     settings = {
         "model": str(student),
@@ -26,7 +33,14 @@ def job_with_teacher(folder, student, teacher, steps, **changes):
         "secrets": ["JUDGE_KEY"],
         "algorithm": {"name": "mopd", "kl": {"coef": 0.01}},
         "teachers": {"taught": teacher},
-        "agents": {"rewarded": {"algorithm": {"name": "grpo", "kl": {"coef": 0.01}}}},
+        "agents": {
+            "rewarded": {
+                "algorithm": {"name": "grpo", "kl": {"coef": 0.01}},
+                "environment": "rewards.py:Echo",
+                "turn_tokens": 3,
+                "reward": ["rewards.py:vowels", "code"],
+            }
+        },
         "sampling": {"group_size": 4, "max_tokens": 6},
         "train": {"steps": steps, "groups_per_step": 4, "learning_rate": 1e-3, "shuffle": False},
         "eval": {"data": "rows.jsonl", "every": 10**6},

@@ -7,6 +7,7 @@ in which only what it mounts exists. It inherits none of this environment.
 import os
 import random
 import re
+import shutil
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -97,7 +98,8 @@ class Network:
             return f"{self._valkey()}:{os.defpath}"
         if image.startswith("prom/"):
             return f"{Path(tool('prometheus')).parent}:{os.defpath}"
-        return (built := self._images(image)).inside(built.env["PATH"])
+        built = self._images(image)
+        return f"{built.inside(built.env['PATH'])}:{Path(shutil.which('bwrap')).parent}"
 
     def _valkey(self):
         """The server on this machine may be Redis's, under its own name."""

@@ -43,6 +43,19 @@ def test_teacher_pools_have_their_own_resources_and_nodes():
         assert ("nodeSelector" in pod["spec"]) == (pool == "large")
 
 
+def test_only_the_sandbox_gets_its_runtime_and_it_gets_no_other_secret():
+    loose = {"type": "Localhost", "localhostProfile": "namespaces.json"}
+    own = pods(
+        render({"sandbox": {"replicas": 1, "runtimeClassName": "gvisor", "seccompProfile": loose}})
+    )
+    for name, pod in own.items():
+        spec, volumes = pod["spec"], json.dumps(pod["spec"]["volumes"])
+        special = "runtimeClassName" in spec, spec["securityContext"]["seccompProfile"] == loose
+        assert special == (name == "sandbox",) * 2
+        assert ("sandbox_secret" in volumes) == (name in ("sandbox", "rollout"))
+        assert ("redis_password" in volumes) == (name != "sandbox")
+
+
 def test_the_api_keeps_to_the_learners_node_unless_storage_is_shared():
     taint = {"key": "reserved", "operator": "Exists"}
     own = pods(render({"learner": {"tolerations": [taint]}}))

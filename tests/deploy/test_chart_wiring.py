@@ -16,6 +16,7 @@ VALUES = {
     "rollout": {"gpus": 0},
     "teacher": {"gpus": 0, "replicas": 0},
     "teacherPools": {"large": {}},
+    "sandbox": {"replicas": 1},
     "storage": {"accessMode": "ReadWriteMany"},
     "models": {"existingClaim": "models"},
     "env": {"HF_HUB_OFFLINE": 1},
@@ -44,7 +45,8 @@ def test_two_learner_hosts_train_with_a_teacher_pool_and_outlast_an_eviction(
         for workload, pod in chart.pods(objects).items():
             if workload not in ("redis", "teacher"):
                 _probe(pod["spec"]["containers"][0], network.addresses[f"{workload}-0"])
-                assert network.containers[f"{workload}-0"].env["HF_TOKEN"] == "hf_token"
+                hub_token = network.containers[f"{workload}-0"].env.get("HF_TOKEN")
+                assert hub_token == (None if workload == "sandbox" else "hf_token")
 
         pooled = {"path": f"server:{teacher}", "pool": "large"}
         job = client.submit(job_with_teacher(tmp_path, models(), pooled, 10**6))

@@ -8,6 +8,7 @@ from tests.deploy.chart import EXAMPLES, of_kind, pods, render
 KINDS = "deploy,sts,svc,netpol,secret,cm,pvc,hpa,ing"
 EVERYTHING = {
     "image": {"pullSecrets": ["pull"]},
+    "sandbox": {"replicas": 2, "runtimeClassName": "gvisor"},
     "secrets": {"hub": "hub", "jobs": "jobs"},
     "cache": {"existingClaim": "cache"},
     "models": {"existingClaim": "models"},

@@ -13,6 +13,7 @@ VARIANTS = {
     "a copy of the example": (ROOT / ".env.example").read_text(),
     "two GPUs": example("Two GPUs"),
     "eight GPUs": example("Eight GPUs"),
+    "a sandbox": example("A sandbox"),
     "no GPU": example("No GPU"),
 }
 READERS = ("api", "learner", "rollout", "teacher")
@@ -71,6 +72,9 @@ def test_each_secret_and_folder_reaches_only_those_that_need_it():
     assert having("HF_TOKEN") == mounting("/srv/models") == mounting("cache") == readers
     assert having("MILLRACE_SECRET_JUDGE") == {n for n in services if n.startswith("rollout")}
     assert mounting("token") == {"init", "api"}
+    assert mounting("sandbox") == {"init", "sandbox", *having("MILLRACE_SECRET_JUDGE")}
+    assert "sandbox" not in mounting("secrets") | started(services).keys()
+    assert not having("MILLRACE_SANDBOX_URL")
     assert mounting("storage") == {"api", "learner"}
 
 

@@ -18,7 +18,7 @@ from tests.deploy.local import Network
 from tests.deploy.tools import ROOT, run, tool
 from tests.support import until
 
-SERVICES = ("learner", "rollout", "teacher", "api")
+SERVICES = ("learner", "rollout", "teacher", "api", "sandbox")
 HUB_TOKEN = "hf_the_operators_token"
 
 
@@ -54,7 +54,7 @@ def box(tmp_path_factory, images, models):
     teacher = shutil.copytree(models(seed=1), folder / "my-models/teacher")
     with gated_hub() as (hub, offered):
         dotenv = f"HF_TOKEN={HUB_TOKEN}\nHF_ENDPOINT={hub}\nMODELS_DIR={teacher.parent}\n"
-        dotenv += compose.example("No GPU")
+        dotenv += compose.example("No GPU") + compose.example("A sandbox")
         services = compose.resolve(dotenv, f"MILLRACE_SECRET_JUDGE_KEY={JUDGE_KEY}")
         del services["grafana"]
         network = Network(folder, images, list(compose.containers(services, folder / "volumes")))
@@ -103,6 +103,10 @@ def test_a_job_with_a_teacher_trains_through_the_rest_client(box, models, tmp_pa
     metrics = finish(box.client, job.id)
     assert [line["step"] for line in metrics] == [1, 2, 3]
     assert all(line["agent/taught/teacher_kl"] > 0 == line["unscored"] for line in metrics)
+    ran = re.search(
+        r'runs_total{overrun="nothing"} (.*)', box.get("http://sandbox:8000/metrics").text
+    )
+    assert float(ran[1]) > 12
     box.client.download(job.id, tmp_path / "model")
     assert (tmp_path / "model/model.safetensors").is_file()
     assert len({worker["devices"][0]["id"] for worker in box.client.workers()}) == 1
@@ -123,12 +127,13 @@ def test_secrets_last_and_stay_where_they_belong(box):
     before = [path.read_text() for path in files]
     network.execute("init", *box.services["init"]["command"])
     assert [path.read_text() for path in files] == before
-    assert [p.name for p in files] == ["redis.conf", "redis_password", "worker_secret", "token"]
+    names = ["secret", "redis.conf", "redis_password", "worker_secret", "token"]
+    assert [path.name for path in files] == names
     for name in network.children.keys() - {"api"}:
         readable = network.path(name, "/secrets").glob("*/*")
         assert not any(box.token in path.read_text() for path in readable)
     listed = [p.info["cmdline"] for p in psutil.process_iter(["cmdline"])]
-    for secret in (*map(str.strip, before[1:]), HUB_TOKEN, JUDGE_KEY):
+    for secret in (*map(str.strip, before), HUB_TOKEN, JUDGE_KEY):
         assert secret not in str(listed)
 
 

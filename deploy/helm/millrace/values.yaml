@@ -8,7 +8,8 @@ image:
 
 # Secrets that you have made, by name.
 secrets:
-  # With the keys token, worker_secret and redis_password. Otherwise the chart makes these once.
+  # With the keys token, worker_secret, redis_password and, for a sandbox, sandbox_secret.
+  # Otherwise the chart makes these once.
   existing: ""
   # With the key `token`, which every service gets as HF_TOKEN.
   hub: ""
@@ -37,7 +38,8 @@ env: {}
 gpuResource: nvidia.com/gpu
 
 # Each service also takes image, env, nodeSelector, tolerations, affinity, priorityClassName,
-# podAnnotations, volumes and volumeMounts. With `gpus: 0` a worker computes on the CPU.
+# runtimeClassName, seccompProfile, podAnnotations, volumes and volumeMounts.
+# With `gpus: 0` a worker computes on the CPU.
 api:
   resources:
     requests: {cpu: 500m, memory: 2Gi}
@@ -75,6 +77,16 @@ teacher:
 # Each pool by its name, with the settings of `teacher` that it replaces. It has one replica
 # unless it says otherwise.
 teacherPools: {}
+
+# For the `code` reward and the `python` tool. With no replicas, such jobs are refused. It makes user
+# namespaces, which the usual seccomp profile forbids: give it a runtime such as gVisor's, or a
+# seccompProfile that allows them.
+sandbox:
+  replicas: 0
+  runtimeClassName: ""
+  resources:
+    requests: {cpu: 2, memory: 2Gi}
+    limits: {memory: 8Gi}
 
 redis:
   # An external Redis 7 or newer, such as rediss://redis.example.com:6379, replaces the bundled one.

@@ -16,7 +16,7 @@ def stored(path: Path) -> str:
 
 
 def initialise(folder: Path, settings: Settings, redis_bind: str, redis_port: int) -> None:
-    """Makes the three secrets unless they are there, and Redis's configuration beside its password.
+    """Makes the secrets unless they are there, and Redis's configuration beside its password.
 
     A `MILLRACE_*_FILE` below `folder` places its secret, so the token can have a volume of its own.
     """
@@ -29,6 +29,7 @@ def initialise(folder: Path, settings: Settings, redis_bind: str, redis_port: in
 
     stored(place("token"))
     stored(place("worker_secret"))
+    stored(place("sandbox_secret"))
     cert, key = settings.tls_cert_file, settings.tls_key_file
     password, tls = place("redis_password"), (cert, key) if cert and key else None
     configuration = redis_server.configuration(redis_port, stored(password), redis_bind, tls)

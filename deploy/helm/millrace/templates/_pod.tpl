@@ -33,7 +33,9 @@ securityContext:
 {{- $mounts := include "millrace.mounts" $context | fromYaml -}}
 {{- $resources := deepCopy (.values.resources | default dict) -}}
 {{- if $gpus }}{{ $_ := merge $resources (dict "limits" (dict $root.Values.gpuResource $gpus)) }}{{ end -}}
-{{ include "millrace.podDefaults" $root }}
+{{- $defaults := include "millrace.podDefaults" $root | fromYaml -}}
+{{- with .values.seccompProfile }}{{ $_ := set $defaults.securityContext "seccompProfile" . }}{{ end -}}
+{{ toYaml $defaults }}
 shareProcessNamespace: true # so that a real init reaps what users' code leaves behind
 terminationGracePeriodSeconds: {{ .values.graceSeconds | default 30 | int }}
 {{- include "millrace.placement" . }}
@@ -89,7 +91,7 @@ volumes:
 {{- if .values.gpus }}
 {{- $tolerations = append $tolerations (include "millrace.gpuToleration" .root | fromYaml) }}
 {{- end }}
-{{- $placement := merge (dict "affinity" $affinity "tolerations" $tolerations) (pick .values "nodeSelector" "priorityClassName") }}
+{{- $placement := merge (dict "affinity" $affinity "tolerations" $tolerations) (pick .values "nodeSelector" "priorityClassName" "runtimeClassName") }}
 {{- range $key, $value := $placement }}{{ if $value }}
 {{ $key }}: {{ toJson $value }}
 {{- end }}{{ end }}

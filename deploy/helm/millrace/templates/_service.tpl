@@ -12,7 +12,7 @@ and optionally
   command
   env         further variables, each a value or a valueFrom
   envSecrets  Secrets whose keys become variables, by their prefix
-  secrets     which of token, worker_secret and redis_password it can read; the last two by default.
+  secrets     which keys of the release's Secret it can read; worker_secret and redis_password by default.
               Without worker_secret it also gets no hub token, cache or models
   storage     whether it mounts the jobs' folder
   ports       by name, with the one to probe as `http`

@@ -1,7 +1,13 @@
 {{- $values := .Values.rollout }}
 {{- $scaling := $values.autoscaling }}
+{{- $env := dict }}
+{{- $secrets := list "worker_secret" "redis_password" }}
+{{- if .Values.sandbox.replicas }}
+{{- $_ := set $env "MILLRACE_SANDBOX_URL" (printf "http://%s-sandbox:8000" (include "millrace.name" .)) }}
+{{- $secrets = append $secrets "sandbox_secret" }}
+{{- end }}
 {{- include "millrace.service" (dict
-  "root" . "component" "rollout" "values" $values
+  "root" . "component" "rollout" "values" $values "env" $env "secrets" $secrets
   "replicas" (ternary "auto" $values.replicas $scaling.enabled)
   "envSecrets" (dict "MILLRACE_SECRET_" .Values.secrets.jobs)
 ) }}
