@@ -255,4 +255,5 @@ volumes:
   models: # empty, in place of MODELS_DIR
   secrets:
   token: # apart from the other secrets, because users' code runs on the workers
+  sandbox: # its secret
   prometheus:

@@ -29,13 +29,9 @@ def turns() -> dict:
     workloads.write_rows(short := workloads.WORKLOADS["short"], rows := WORK / "rows.jsonl")
     found = {}
     for count in (1, 2, 4, 8):
-        agent = {
-            "environment": f"{runs.HERE / 'workloads.py'}:Reader",
-            "max_turns": count,
-            "turn_tokens": 8,
-        }
+        agent = {"environment": f"{runs.HERE / 'workloads.py'}:Reader", "max_turns": count}
         job = runs.job_for(short, rows) | {"reward": None, "agents": {"default": agent}}
-        job["sampling"] = {"group_size": 8, "max_tokens": 64}
+        job["sampling"] = {"group_size": 8, "max_tokens": 8}
         runs.train(
             job | {"train": {"steps": 4, "groups_per_step": 2, "max_staleness": 0}},
             WORK,

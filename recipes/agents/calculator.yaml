@@ -4,6 +4,6 @@ data: products.jsonl
 reward: math
 agents: {default: {tools: [calculator.py:multiply], max_turns: 4}}
 prompt: {template_args: {enable_thinking: false}}
-sampling: {max_tokens: 256}
+sampling: {max_tokens: 128}
 train: {steps: 30, learning_rate: 3e-6}
 eval: {holdout: 32}

@@ -1,8 +1,8 @@
 # A game with state, which a 135M model learns on a laptop.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: ladder.jsonl
-agents: {default: {environment: ladder.py:Ladder, max_turns: 3, turn_tokens: 12}}
+agents: {default: {environment: ladder.py:Ladder, max_turns: 3}}
 prompt: {system: Answer briefly.}
-sampling: {group_size: 8, max_tokens: 36}
+sampling: {group_size: 8, max_tokens: 12}
 train: {steps: 40, groups_per_step: 8, learning_rate: 3e-5}
 eval: {holdout: 128, every: 10}

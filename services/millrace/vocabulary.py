@@ -61,6 +61,11 @@ class Trace:
         tokens = np.concatenate([prompt, completion], dtype=np.int32)
         return cls(tokens, np.arange(len(tokens)) >= len(prompt))
 
+    @property
+    def longest_turn(self) -> int:
+        """The most chosen tokens in a row."""
+        return int(np.diff(np.flatnonzero(~np.r_[self.chosen, False])).max()) - 1
+
 
 class Thread(TypedDict):
     """One trace as chat messages, of which the first `opening` were its prompt."""

@@ -90,7 +90,7 @@ def test_a_bad_job_file_is_refused_with_its_cause(folder, content, overrides, me
 def test_what_a_job_names_travels_with_it(folder):
     files = {
         "code/reward.py": "import json, near\ndef f():\n    from package.inner import x",
-        "code/near.py": "import far",
+        "code/near.py": "from . import far",
         "code/far.py": "import near",
         "code/package/inner.py": "",
         "code/unused.py": "",

@@ -37,7 +37,7 @@ def job_with_teacher(folder, student, teacher, steps, **changes):
             "rewarded": {
                 "algorithm": {"name": "grpo", "kl": {"coef": 0.01}},
                 "environment": "rewards.py:Echo",
-                "turn_tokens": 3,
+                "max_turns": 2,
                 "reward": ["rewards.py:vowels", "code"],
             }
         },

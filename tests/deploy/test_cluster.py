@@ -67,7 +67,7 @@ def test_it_installs_upgrades_and_uninstalls(cluster, name):
     after = cluster.objects(space, KINDS)
     (secret,) = (name for name in of_kind(before, "Secret") if name.endswith("-secrets"))
     data = of_kind(before, "Secret")[secret]["data"]
-    assert len(set(data.values())) == 3
+    assert len(set(data.values())) == 4
     assert of_kind(after, "Secret")[secret]["data"] == data
     assert pods(after)["rollout"]["spec"]["containers"][0]["image"] == "millrace:next-gpu"
     (old,), (new,) = of_kind(before, "StatefulSet"), of_kind(after, "StatefulSet")

@@ -4,6 +4,7 @@ import json
 import resource
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -64,6 +65,21 @@ def test_losing_redis_rolls_nothing_back(rig):
     rig.advance(job, 4)
     assert (rig.path(job) / "logs/learner.log").read_text().count("INFO attempt") == 1
     rig.finish(job)
+
+
+def test_a_client_follows_events_and_logs_across_the_death_of_the_api(rig):
+    job = rig.submit(taught=False, epochs=8)
+    with ThreadPoolExecutor() as threads:
+        followed = [
+            threads.submit(list, f(job)) for f in (rig.client.events, rig.client.follow_logs)
+        ]
+        rig.advance(job, 2)
+        rig.send(rig.child("api").pids[0], signal.SIGKILL)
+        events, lines = (each.result() for each in followed)
+    steps = [event.data for event in events if event.kind == "step"]
+    assert steps == read_lines(rig.path(job) / "metrics.jsonl")
+    logged = (rig.path(job) / "logs/learner.log").read_text().splitlines()
+    assert [line for service, line in lines if service == "learner"] == logged
 
 
 def test_sigterm_drains_a_worker(rig):

@@ -132,7 +132,7 @@ def test_a_weighted_sum_reports_each_part_and_needs_them_all(rewards):
 def test_neighbours_and_included_files_are_each_rewards_own(rewards):
     code = "import near\ndef f(completion, row):\n    return near.VALUE * int(open('n.txt').read())"
     files = {"a/r.py": code, "a/near.py": "VALUE = 1", "a/n.txt": "3"}
-    files |= {"b/r.py": code, "b/near/__init__.py": "VALUE = 2", "b/n.txt": "5"}
+    files |= {"b/r.py": f"from . {code}", "b/near/__init__.py": "VALUE = 2", "b/n.txt": "5"}
     parts = [{"use": f"{name}/r.py:f", "name": name} for name in "ab"]
     assert rewards.start(parts, files, include=["a/n.txt", "b/n.txt"]).one("").extra == {
         "a": 3,

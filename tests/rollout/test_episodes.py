@@ -192,20 +192,21 @@ def test_each_call_gets_its_result_or_its_error_as_text_that_is_not_trained(play
 
 
 def test_each_limit_ends_an_episode_with_its_reason(play):
-    game = {"environment": "own.py:Count", "turn_tokens": 3}
-    (whole,) = play(game)
+    game = {"environment": "own.py:Count"}
+    (whole,) = play(game, max_tokens=3)
     for sample in whole.samples:
         assert (sample.reward, sample.extra, sample.counts["turns"]) == (8, {"steps": 8}, 8)
         assert [m["content"] for m in threads(sample)[0][:3:2]] == ["q\n\ngo", "turn 1 "]
+        assert sample.traces[0].longest_turn <= 3 < len(sample.logprobs)
         assert sample.feedback.split() == [f"f{turn}" for turn in range(1, 9)]
-    for limit, row, max_tokens, finish, reward in [
-        ({"max_turns": 2}, {}, 200, "turns", 2),
-        ({}, {}, 1, "length", 1),
-        ({"max_length": 50}, {"width": 9}, 200, "length", 1),
-        ({"timeout": 3}, {"nap": 99}, 200, "time", 1),
-        ({"tool_timeout": 1}, {"nap": 99}, 200, "time", -1),
+    for limit, row, finish, reward in [
+        ({"max_turns": 2}, {}, "turns", 2),
+        ({"episode_tokens": 1}, {}, "length", 1),
+        ({"max_length": 50}, {"width": 9}, "length", 1),
+        ({"timeout": 3}, {"nap": 99}, "time", 1),
+        ({"tool_timeout": 1}, {"nap": 99}, "time", -1),
     ]:
-        (group,) = play(game | limit, row, samples=1, max_tokens=max_tokens)
+        (group,) = play(game | limit, row, samples=1, max_tokens=3)
         assert [(each.finish, each.reward) for each in group.samples] == [(finish, reward)]
 
 
@@ -220,7 +221,7 @@ def test_what_turns_share_is_computed_once(play, monkeypatch):
     monkeypatch.setattr(
         Policy, "run", lambda s, tokens, *a: computed.append(len(tokens)) or run(s, tokens, *a)
     )
-    (group,) = play({"environment": "own.py:Count", "turn_tokens": 3}, {"width": 9})
+    (group,) = play({"environment": "own.py:Count"}, {"width": 9}, max_tokens=3)
     assert sum(computed) < sum(len(sample.traces[0].tokens) for sample in group.samples)
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -68,6 +69,9 @@ def load_vocabulary(spec: ModelSpec) -> Vocabulary:
         raise Refusal(f"model {path} does not load: {describe(error)}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise Refusal(f"model {path} has no tokenizer files")
+    # The cache of words outlives its tokenizer, so each job would leak it, and it saves no time.
+    with suppress(AttributeError):
+        tokenizer.backend_tokenizer.model._resize_cache(0)
     stops = [
         listed.get("eos_token_id"),
         getattr(config, "eos_token_id", None),

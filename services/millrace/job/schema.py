@@ -112,7 +112,9 @@ class Job(Section):
     def sequence_limit(self, agent: str, prompt: int, max_tokens: int) -> int:
         """The most tokens in one sequence of a sample, before the context has its say."""
         own = self.agent(agent)
-        return own.max_length or prompt + max_tokens + _ROOM_FOR_OTHERS * own.takes_turns
+        return own.max_length or (
+            prompt + own.token_budget(max_tokens) + _ROOM_FOR_OTHERS * own.takes_turns
+        )
 
     def teacher_for(self, agent: str) -> str | None:
         """The alias that scores the agent's groups, if its algorithm has a teacher."""

@@ -75,7 +75,7 @@ class Agent(Section):
     environment: Reference | None = None
     program: Reference | None = None
     max_turns: Annotated[int, Field(ge=1, le=10_000)] = 8
-    turn_tokens: Tokens | None = None
+    episode_tokens: Tokens | None = None
     max_length: Tokens | None = None
     timeout: Seconds = 1800.0
     tool_timeout: Seconds = 60.0
@@ -83,7 +83,7 @@ class Agent(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for key in ("max_turns", "turn_tokens", "max_length", "timeout"):
+        for key in ("max_turns", "episode_tokens", "max_length", "timeout"):
             self.refuse_unless(self.takes_turns, key, "tools, an environment or a program")
         for key in ("tool_timeout", "max_output"):
             self.refuse_unless(bool(self.tools or self.environment), key, "tools or an environment")
@@ -97,6 +97,10 @@ class Agent(Section):
     @property
     def takes_turns(self) -> bool:
         return bool(self.references)
+
+    def token_budget(self, max_tokens: int) -> int:
+        """The most that the policy may write in one sample, with `max_tokens` for a turn."""
+        return self.episode_tokens or max_tokens * (self.max_turns if self.takes_turns else 1)
 
     @property
     def scores_itself(self) -> bool:

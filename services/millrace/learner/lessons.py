@@ -45,7 +45,9 @@ def items_of(lesson: Lesson) -> list[Item]:
     for sample, context in zip(lesson.group.samples, contexts, strict=True):
         reward = sample.reward
         if reward is not None:
-            reward += overlong_penalty(len(sample.logprobs), algorithm)
+            reward += overlong_penalty(
+                max(trace.longest_turn for trace in sample.traces), algorithm
+            )
         elif algorithm.needs_reward:
             continue
         example = Example(lesson.group.ticket.number, reward, exact(sample.logprobs))

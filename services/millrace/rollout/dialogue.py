@@ -93,10 +93,10 @@ class Dialogue:
 
     def spent(self) -> bool:
         """Whether it may have no further turn, in which case that is recorded as its end."""
-        if self._written >= self._limits.tokens:
-            self.finish = "length"
-        elif self._turns >= self._limits.turns:
+        if self._turns >= self._limits.turns:
             self.finish = "turns"
+        elif self._written >= self._limits.tokens:
+            self.finish = "length"
         else:
             return False
         return True

@@ -130,7 +130,7 @@ class Episodes:
         length = min(
             self._longest, self._job.sequence_limit(prompt.agent, len(prompt.tokens), tokens)
         )
-        limits = Limits(agent.max_turns, tokens, agent.turn_tokens or tokens, length)
+        limits = Limits(agent.max_turns, agent.token_budget(tokens), tokens, length)
         return Dialogue(self._player.renderer.chat, partial(self._turn, prompt, index), limits)
 
     async def _turn(

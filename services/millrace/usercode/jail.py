@@ -110,7 +110,8 @@ def _walls(as_root: bool) -> list[str]:
         walls += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
     else:
         walls += ["--unshare-user", "--disable-userns"]
-    walls += ["--dev", "/dev", "--remount-ro", "/dev"]
+    walls += ["--dev", "/dev", "--perms", "1777", "--size", str(2**20), "--tmpfs", "/dev/shm"]
+    walls += ["--remount-ro", "/dev"]
     walls += [
         "--perms",
         "1777",

@@ -45,7 +45,8 @@ def _import_file(shown: str, file: Path) -> Any:
     # Registered under a name of its own, which dataclasses need and no real module has.
     name = f"_millrace_user_{file.stem}"
     module = sys.modules[name] = type(sys)(name)
-    module.__file__ = str(file)
+    # It is also the package of its folder, so that relative imports work.
+    module.__file__, module.__package__, module.__path__ = str(file), name, [str(file.parent)]
     exec(compile(file.read_bytes(), shown, "exec", dont_inherit=True), module.__dict__)
     return module
 
