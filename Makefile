@@ -20,6 +20,8 @@ $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	$(BIN)/pip install --quiet --editable '.[reasoning-gym]' \
+		|| echo "Going on without reasoning-gym, which needs a C compiler and Python's headers."
 	touch $@
 
 run: install ## Train recipes/quickstart.yaml

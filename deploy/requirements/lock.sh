@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")"
 
 pin() {
-  uv pip compile ../../pyproject.toml --quiet --no-header --no-annotate \
+  uv pip compile ../../pyproject.toml --quiet --no-header --no-annotate --extra reasoning-gym \
     --python-version 3.11 --python-platform x86_64-manylinux_2_35 "$@"
 }
 

@@ -56,6 +56,7 @@ def test_held_out_rows_are_never_trained_and_do_not_depend_on_the_seed(tables, w
 
 
 def test_a_generator_is_not_evaluated_on_its_training_rows(tables):
+    pytest.importorskip("reasoning_gym")
     task = {"reasoning_gym": "chain_sum", "size": 10}
     with pytest.raises(Refusal, match="would repeat training rows"):
         tables([task], eval={"data": task | {"seed": 1}})

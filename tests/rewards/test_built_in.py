@@ -70,6 +70,7 @@ def test_a_tower_of_powers_is_a_timeout_and_not_a_zero(rewards):
 
 
 def test_a_generated_task_is_scored_by_its_own_verifier(rewards):
+    pytest.importorskip("reasoning_gym")
     rewards.start("reasoning_gym")
     for task in ("chain_sum", "spell_backward", "countdown"):
         row = json.loads(next(generate(task, 1, 0, {}))[1])
@@ -79,6 +80,7 @@ def test_a_generated_task_is_scored_by_its_own_verifier(rewards):
 
 
 def test_no_verifier_runs_the_policys_text_as_a_program(rewards, tmp_path):
+    pytest.importorskip("reasoning_gym")
     rewards.start("reasoning_gym")
     code = f"open({str(tmp_path / 'ran')!r}, 'w')"
     spelt = "+".join(f"chr({ord(letter)})" for letter in code)

@@ -50,6 +50,7 @@ def test_nemo_gym_rows_reach_their_teachers(train, models):
 
 
 def test_reasoning_gym_tasks_are_mixed_by_weight_and_scored(train):
+    pytest.importorskip("reasoning_gym")
     run = train("reasoning-gym")
     assert [line["agent"] for line in run.groups].count("sums") == 16
     assert all(line["unscored"] == 0 for line in run.metrics)

@@ -1,6 +1,7 @@
 """Records that come from a library in place of a file."""
 
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from millrace.data.formats import Records, from_objects
@@ -22,6 +23,8 @@ def read_hub(name: str, config: str | None, split: str, revision: str | None) ->
 
 def generate(task: str, size: int, seed: int, options: Mapping[str, Any]) -> Records:
     """Rows of a reasoning-gym task, with what its verifier needs."""
+    if not find_spec("reasoning_gym"):
+        raise Refusal("reasoning_gym: install millrace[reasoning-gym] for the api and for rollout")
     import reasoning_gym
 
     def rows() -> Iterator[dict[str, Any]]:
