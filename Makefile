@@ -28,7 +28,7 @@ run: install ## Train recipes/quickstart.yaml
 	$(BIN)/millrace run recipes/quickstart.yaml
 
 test: install ## Run the tests
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-faults: install ## Test stalls, signals, full disks, partitions and hostile requests
 	$(BIN)/pytest tests/faults
