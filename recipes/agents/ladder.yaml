@@ -4,5 +4,5 @@ data: ladder.jsonl
 agents: {default: {environment: ladder.py:Ladder, max_turns: 3}}
 prompt: {system: Answer briefly.}
 sampling: {group_size: 8, max_tokens: 12}
-train: {steps: 40, groups_per_step: 8, learning_rate: 3e-5}
+train: {steps: 20, groups_per_step: 8, learning_rate: 3e-5}
 eval: {holdout: 128, every: 10}

@@ -58,7 +58,7 @@ class Rig(Stack):
             return [w for w in self.client.workers() if psutil.pid_exists(pid_of(w))]
         return []
 
-    def submit(self, taught=True, **train):
+    def submit(self, taught=True, surrogate=None, **train):
         """An endless job, unless `train` says otherwise. Its rewards wait while `gate` exists."""
         rows = [{"prompt": f"say {n}", "gate": str(self.folder / "gate")} for n in range(ROWS)]
         write_lines(self.folder / "rows.jsonl", rows)
@@ -73,6 +73,7 @@ class Rig(Stack):
         }
         if taught:
             job["algorithm"] = {"name": "mopd", "outcome_weight": 1}
+            job["algorithm"] |= {"surrogate": surrogate} if surrogate else {}
             job["teachers"] = {"only": str(self.teacher)}
         (self.folder / "job.json").write_text(json.dumps(job))
         return self.client.submit(load_job(self.folder / "job.json")).id

@@ -60,6 +60,7 @@ class Heartbeat(BaseModel):
     models: list[str] = []
     error: str | None = None
     work: dict[str, int] = {}  # how much it has in hand, by what is being done with it
+    computing: bool = False
     seen: float = 0.0  # on Redis's clock
 
     def can_split(self, ways: int) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn, Protocol, TypeVar
 
+from millrace import pulse
 from millrace.bus.board import Board, Budget, Device, Heartbeat
 from millrace.bus.connection import Bus
 from millrace.bus.turns import Turns
@@ -95,7 +96,9 @@ class Presence:
         with self._beating:
             updated = self.heartbeat.model_copy(update=changes)
             if updated != self.heartbeat or time.monotonic() - self._beaten > 0.5:
-                self.heartbeat = updated.model_copy(update={"work": self.work()})
+                self.heartbeat = updated.model_copy(
+                    update={"work": self.work(), "computing": pulse.recent()}
+                )
                 self.board.beat(self.heartbeat)
                 self._beaten = time.monotonic()
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from prometheus_client import Counter as Total
 from prometheus_client import Gauge
 
+from millrace import pulse
 from millrace.bus.board import Heartbeat
 from millrace.job.folder import Superseded
 from millrace.learner.crew import Crew
@@ -33,6 +34,7 @@ class Watch:
         self._journal, self._crew, self._exchange = journal, crew, exchange
         self._patience, self._overlaps = patience, overlaps
         self._recent: deque[str] = deque(maxlen=round(_WINDOW_SECONDS / PERIOD_SECONDS))
+        self._beats: set[tuple[str, float]] = set()
         self.computing = False
         self.enter("starting")
 
@@ -44,6 +46,11 @@ class Watch:
         if self._stage == "training" and not lack:
             self._recent.append(stage := self._holder())
             SECONDS.labels(stage).inc(PERIOD_SECONDS)
+        # Heartbeats stand still while Redis is away, so each counts once.
+        beats = {(worker.id, worker.seen) for worker in self._crew.workers if worker.computing}
+        if pulse.recent() or beats - self._beats:
+            self._since = time.monotonic()
+        self._beats = beats
         late = time.monotonic() - max(self._since, self._exchange.moved) > self._patience
         stall = f"no progress for over {self._patience:g} s: {self._cause(lack)}" if late else None
         bottleneck = self._bottleneck()

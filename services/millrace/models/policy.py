@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from millrace import pulse
 from millrace.models.attention import Attend, TreeAttention
 from millrace.models.device import compute_dtype, dtype_named
 from millrace.models.flex import FlexTreeAttention, flex_agrees
@@ -203,6 +204,7 @@ class Policy:
         return torch.cat([run(input_ids=self.tensor(each)[None])[0][0] for each in sequences])
 
     def _run_layer(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        pulse.beat()
         # The checkpointing of `transformers` acts only in training mode, which has dropout.
         if self._recomputes and torch.is_grad_enabled():
             return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
