@@ -16,6 +16,7 @@ from millrace.launch.supervisor import Child
 from millrace.usercode.jail import MAX_PROCESSES, Run
 from millrace.usercode.sandbox import run_sandboxed
 from tests.support import until
+from tests.web import serving
 
 ROW = {"tests": ["assert f(1) == 2", "assert f(5) == 6"]}
 RIGHT = "def f(n):\n    return n + 1\n"
@@ -135,10 +136,17 @@ def test_with_no_sandbox_the_job_is_refused(rewards, monkeypatch):
 
 def test_a_failure_of_the_sandbox_is_never_a_score(rewards, service, monkeypatch):
     monkeypatch.setenv("MILLRACE_SANDBOX_SECRET_FILE", service["MILLRACE_SANDBOX_SECRET_FILE"])
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("MILLRACE_SANDBOX_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
-        verdict = rewards.start(
-            "code", rollout={"reward_timeout": 2, "reward_timeout_score": 0}
-        ).one(RIGHT, ROW)
+
+    def failing(path, headers, body):
+        probe = body["program"] == "print(1)"
+        return (200, {"status": 0, "stdout": "1\n", "stderr": ""}) if probe else (503, {})
+
+    with serving(failing) as url:
+        monkeypatch.setenv("MILLRACE_SANDBOX_URL", url)
+        rewards.start("code", rollout={"reward_timeout": 2, "reward_timeout_score": 0})
+        verdict = rewards.one(RIGHT, ROW)
+    with serving(lambda *_: (401, {})) as url:
+        monkeypatch.setenv("MILLRACE_SANDBOX_URL", url)
+        with pytest.raises(Refusal, match=r"needs a sandbox, and there is none .*401"):
+            rewards.start("code")
     assert (verdict.reward, verdict.mishap) == (None, "error")

@@ -21,13 +21,11 @@ def run_sandboxed(run: Run) -> Outcome:
 
 
 def require_sandbox() -> None:
+    """Refuses unless a program runs. A service that is still starting is waited for."""
     try:
         if (outcome := run_sandboxed(Run("print(1)", seconds=30))).stdout != "1\n":
             raise SandboxFault(outcome.fault)
     except Exception as error:
-        # A service that is starting will be waited for, call by call.
-        if "TransportError" in (kind.__name__ for kind in type(error).__mro__):
-            return
         raise Refusal(
             f"the policy's code needs a sandbox, and there is none ({describe(error)}). Install "
             "bubblewrap 0.8 or newer and allow user namespaces, or set MILLRACE_SANDBOX_URL."
@@ -39,9 +37,10 @@ def _client() -> Any:
     import httpx
 
     secret = Path(os.environ["MILLRACE_SANDBOX_SECRET_FILE"]).read_text().strip()
+    trust = ssl.create_default_context(cafile=os.environ.get("MILLRACE_TLS_CA_FILE") or None)
     return httpx.Client(
         headers={"Authorization": f"Bearer {secret}"},
-        verify=ssl.create_default_context(cafile=os.environ.get("MILLRACE_TLS_CA_FILE") or None),
+        transport=httpx.HTTPTransport(verify=trust, retries=7),  # for half a minute
         trust_env=False,
         timeout=httpx.Timeout(None, connect=10),
     )
