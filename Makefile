@@ -30,7 +30,7 @@ run: install ## Train recipes/quickstart.yaml
 test: install ## Run the tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-faults: install ## Test stalls, signals, full disks, partitions and hostile requests
+test-faults: install ## Test stalls, signals, ranks, memory, disks, partitions and bad requests
 	$(BIN)/pytest tests/faults
 
 test-install: install ## Install the wheel and the last commit afresh, and train with each

@@ -84,7 +84,7 @@ def run_jailed(run: Run) -> Outcome:
         command += ["--remount-ro", "/", sys.executable, "-IS", "-c", _PRELUDE, *map(str, limits)]
         with psutil.Popen(
             command,
-            env={"PATH": "/usr/bin:/bin", "HOME": "/tmp", "OMP_NUM_THREADS": "1"},
+            env={"PATH": "/usr/bin:/bin", "HOME": "/scratch", "OMP_NUM_THREADS": "1"},
             stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -112,16 +112,9 @@ def _walls(as_root: bool) -> list[str]:
         walls += ["--unshare-user", "--disable-userns"]
     walls += ["--dev", "/dev", "--perms", "1777", "--size", str(2**20), "--tmpfs", "/dev/shm"]
     walls += ["--remount-ro", "/dev"]
-    walls += [
-        "--perms",
-        "1777",
-        "--size",
-        str(MAX_DISK_BYTES),
-        "--tmpfs",
-        "/tmp",
-        "--chdir",
-        "/tmp",
-    ]
+    for folder in ("/tmp", "/scratch"):
+        walls += ["--perms", "1777", "--size", str(MAX_DISK_BYTES // 2), "--tmpfs", folder]
+    walls += ["--chdir", "/scratch"]
     # Programs and libraries only: a prefix may also hold someone's files.
     prefixes = dict.fromkeys(("", "/usr", sys.base_prefix, sys.prefix))
     shown = [f"{p}/{name}" for p in prefixes for name in ("bin", "lib", "lib64", "pyvenv.cfg")]

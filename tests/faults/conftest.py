@@ -1,0 +1,1 @@
+from tests.system.conftest import job_file  # noqa: F401
