@@ -84,7 +84,8 @@ def test_what_a_checkpoint_depends_on_cannot_change_on_resume(
 ):
     api.post("/v1/jobs", json=body("one"))
     api.post("/v1/jobs/one/cancel")
-    (settings.storage / "jobs/one/checkpoints/step-000004").mkdir(parents=True)
+    (checkpoint := settings.storage / "jobs/one/checkpoints/step-000004").mkdir(parents=True)
+    (checkpoint / "progress.json").write_text('{"step": 4, "position": 32}')
     other = api.post("/v1/files", content=ROWS * 2).json()["digest"]
     for changed, named in [
         (body(seed=1, digest=other), "seed, data: cannot change"),
@@ -98,6 +99,10 @@ def test_what_a_checkpoint_depends_on_cannot_change_on_resume(
     same = body(digest=resaved, model=moved, train={"steps": 9})
     resumed = api.post("/v1/jobs/one/resume", json=same).json()
     assert (resumed["state"], resumed["step"], resumed["steps"]) == ("queued", 4, 9)
+    for _ in range(2):
+        api.post("/v1/jobs/one/cancel")
+        larger = body(train={"epochs": 64, "groups_per_step": 32})
+        assert api.post("/v1/jobs/one/resume", json=larger).json()["steps"] == 5
 
 
 def test_a_line_that_is_still_being_written_is_not_served(api, body, settings):

@@ -47,6 +47,14 @@ def test_a_sample_whose_arrays_disagree_is_malformed():
         decode_group(group.ticket, encode_group(replace(group, samples=(broken,))))
 
 
+@pytest.mark.parametrize("transcript", ["{", "7", "[]", "[{}]", "[" * 9999], ids=range(5))
+def test_a_sample_with_a_broken_transcript_is_malformed(transcript):
+    group = tiny.group_of(0)
+    broken = replace(group, samples=(replace(group.samples[0], transcript=transcript),))
+    with pytest.raises(ValueError, match=r"transcript|Expecting"):
+        decode_group(group.ticket, encode_group(broken))
+
+
 def test_finishing_passes_the_result_on_and_frees_the_input(streams):
     issue(streams, 0, 1, 2)
     claims = (rollout := worker(streams, "a")).take(9)

@@ -60,6 +60,7 @@ SAVED = {
     "clean.csv": CSV,
     "EXCEL.CSV": "\ufeff" + CSV.replace("\n", "\r\n"),
     "semicolons.csv": "sep=;\n" + separated(";"),
+    "padded.csv": separated(", "),
     "tabs.tsv": separated("\t"),
     "tabs.csv": separated("\t"),
     "title.csv": "My prompts,\n,\n" + CSV + ",\n\n",

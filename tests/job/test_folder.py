@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from millrace.errors import Refusal
-from millrace.job.folder import Attempt, JobFolder, Status, Superseded
-from millrace.learner.journal import Journal, Progress
+from millrace.job.folder import Attempt, JobFolder, Progress, Status, Superseded
+from millrace.learner.journal import Journal
 from tests.support import read_lines
 
 

@@ -62,6 +62,10 @@ def test_a_run_that_is_killed_moved_and_extended_ends_bit_for_bit_as_an_unbroken
     (tmp_path / "first").rename(tmp_path / "moved")
     for name in ("rows.jsonl", "rewards.py", "job.json"):
         (tmp_path / name).unlink()
+    stored = (tmp_path / "moved/job.yaml").read_text()
+    (tmp_path / "moved/job.yaml").write_text(stored.replace("\nseed: 0", "\nseed: 1"))
+    assert "seed: cannot change" in millrace("run", tmp_path / "moved", env=env).stderr
+    (tmp_path / "moved/job.yaml").write_text(stored)
     left = set((tmp_path / "tmp").iterdir())
     run(tmp_path / "moved")
     for name in (

@@ -17,7 +17,9 @@ def plain(text: str) -> str:
 
 
 def say(text: str, error: bool = False) -> None:
-    print(plain(text), file=sys.stderr if error else sys.stdout, flush=True)
+    file = sys.stderr if error else sys.stdout
+    encoding = file.encoding or "utf-8"
+    print(plain(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
 
 
 @contextmanager

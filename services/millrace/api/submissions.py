@@ -17,7 +17,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from millrace.api.resuming import fixed_settings, refuse_changes
 from millrace.data.rows import nesting
 from millrace.errors import Refusal
-from millrace.job.checks import Findings, check_job
+from millrace.job.checks import Findings, check_job, planned_steps
 from millrace.job.folder import Attempt, Conflict, JobFolder, Manifest, Status
 from millrace.job.inputs import MODEL_FILE, Inputs, digest_of
 from millrace.job.schema import Job, parse_job
@@ -106,6 +106,11 @@ class Submissions:
                     )
                 if findings.sizes.steps < step and job.train.steps is not None:
                     raise Refusal(f"train.steps: the job has a checkpoint at step {step} already")
+                # The plan shapes the schedule, so it stands unless its own settings change.
+                keys = {"steps", "epochs", "groups_per_step"}
+                kept = job.train.model_dump(include=keys) == before.train.model_dump(include=keys)
+                planned = planned_steps(job, findings.draws, step, folder.progress().position)
+                findings.sizes.steps = stored.sizes.steps if step and kept else planned
                 status = Status(step=step, best=status.best)
                 _store(folder, job, inputs, findings, status, stored.owner, stored.request)
 
@@ -203,10 +208,11 @@ def _store(
         files=dict(inputs.digests),
         tables=findings.tables,
         model=findings.model,
+        job=job.model_dump(mode="json"),
         sizes=findings.sizes,
     )
     status.steps, status.notes = findings.sizes.steps, findings.notes
-    attempt.commit(job, manifest, status)
+    attempt.commit(manifest, status)
     for path in folder.path.glob("inputs/*"):
         if path.name not in files:
             path.unlink()

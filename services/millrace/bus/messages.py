@@ -1,5 +1,6 @@
 """Prompts and groups to and from protobuf. Decoding raises ValueError on a malformed body."""
 
+import json
 import math
 from typing import cast, get_args
 
@@ -119,7 +120,19 @@ def _decode_sample(message: wire.Sample) -> Sample:
         raise ValueError("a sample's tokens and per-token values do not line up")
     if sample.finish not in get_args(Finish) or not math.isfinite(sample.reward or 0):
         raise ValueError("a sample has no valid finish reason or reward")
+    if sample.transcript:
+        _require_threads(sample.transcript, len(sample.traces))
     return sample
+
+
+def _require_threads(transcript: str, count: int) -> None:
+    try:
+        threads = json.loads(transcript)
+        sound = len(threads) == count and all(t["messages"][: t["opening"]] for t in threads)
+    except (TypeError, KeyError, RecursionError):
+        sound = False
+    if not sound:
+        raise ValueError("a sample's transcript does not match its traces")
 
 
 def _ids(raw: bytes) -> Ids:

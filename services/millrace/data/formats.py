@@ -145,7 +145,10 @@ def _spreadsheet(name: str, lines: Iterator[str], column: str) -> Records:
     csv.field_size_limit(MAX_ROW_BYTES)
     head = list(islice(lines, _HEADER_WITHIN))
     skipped, separator = _find_header(name, head, column)
-    reader = csv.reader(chain(head[skipped:], lines), delimiter=separator, strict=True)
+    padded = f"{separator} " in head[skipped]  # so the space is the writer's habit, not a value's
+    reader = csv.reader(
+        chain(head[skipped:], lines), delimiter=separator, skipinitialspace=padded, strict=True
+    )
     place = f"line {skipped + 1}"
     try:
         header = [cell.strip() for cell in next(reader)]
@@ -175,7 +178,7 @@ def _find_header(name: str, lines: list[str], column: str) -> tuple[int, str]:
     separators = "\t,;|" if ".tsv" in name.lower() else ",;\t|"
     for index, line in enumerate(lines):
         for separator in separators:
-            cells = next(csv.reader([line.replace("\0", "")], delimiter=separator), [])
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             if column.lower() in (cell.strip().lower() for cell in cells):
                 return index, separator
     raise Refusal(

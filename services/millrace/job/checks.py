@@ -25,6 +25,7 @@ MAX_AGENTS = 1000
 @dataclass(frozen=True)
 class Findings:
     rows: int
+    draws: int  # of rows, over the job's epochs
     eval_rows: int
     agents: dict[str, int]
     sizes: Sizes
@@ -72,7 +73,7 @@ def check_job(job: Job, inputs: Inputs, known: Mapping[str, str]) -> Findings:
         ends += [job.sequence_limit(a, size, limit) for a, size in held_out[name].longest.items()]
     _check_turns(job, renderer)
     sizes = Sizes(
-        steps=_planned_steps(job, tables.training),
+        steps=planned_steps(job, draws := tables.training.draws(job.train.epochs or 1)),
         agents=sorted(scan.counts),
         longest_prompt=max(scan.longest.values()),
         longest_sample=min(student.context, max(ends)),
@@ -83,6 +84,7 @@ def check_job(job: Job, inputs: Inputs, known: Mapping[str, str]) -> Findings:
     )
     return Findings(
         rows=scan.counts.total(),
+        draws=draws,
         eval_rows=sum(each.counts.total() for each in held_out.values()),
         agents=dict(scan.counts),
         sizes=sizes,
@@ -100,11 +102,11 @@ def renderer_for(job: Job, inputs: Inputs) -> Renderer:
     return Renderer(vocabulary, job.prompt.system, job.prompt.template_args)
 
 
-def _planned_steps(job: Job, order: Order) -> int:
+def planned_steps(job: Job, draws: int, step: int = 0, position: int = 0) -> int:
     """Exact unless groups are filtered or fail, which shortens a job that counts epochs."""
     if (train := job.train).steps is not None:
         return train.steps
-    return math.ceil(order.draws(train.epochs or 1) / train.groups_per_step)
+    return step + math.ceil(max(0, draws - position) / train.groups_per_step)
 
 
 def _pin_models(job: Job, inputs: Inputs) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
 from ruamel.yaml import YAML
@@ -32,6 +32,7 @@ class Manifest(BaseModel):
     files: dict[str, str]  # the SHA-256 of each file that came with the job
     tables: dict[str, str]  # and of each table of rows
     model: str
+    job: dict[str, Any]  # as it was accepted
     sizes: Sizes
 
 
@@ -55,6 +56,15 @@ class Status(BaseModel):
 
     def ending(self, state: State, error: str | None = None) -> "Status":
         return self.model_copy(update={"state": state, "stage": "", "stall": None, "error": error})
+
+
+class Progress(BaseModel):
+    """What a checkpoint holds beside its tensors."""
+
+    step: int = 0
+    position: int = 0  # the first group not yet in the ledger
+    evaluated: bool = False
+    history_bytes: dict[str, int] = {}
 
 
 class Fault(BaseModel):
@@ -97,6 +107,10 @@ class JobFolder:
             return Manifest.model_validate(stored)
 
     def job(self) -> Job:
+        return parse_job(self.manifest().job)
+
+    def written_job(self) -> Job:
+        """That of job.yaml, where a user may have edited it."""
         with self._reading("job.yaml") as path:
             return parse_job(YAML(typ="safe").load(path))
 
@@ -134,6 +148,18 @@ class JobFolder:
         """By step, oldest first. Only whole ones ever have these names."""
         found = [path for path in self.path.glob("checkpoints/step-*") if path.name[5:].isdigit()]
         return dict(sorted((int(path.name[5:]), path) for path in found))
+
+    def progress(self) -> Progress:
+        """That of the newest checkpoint."""
+        if not (newest := next(reversed(self.checkpoints().values()), None)):
+            return Progress()
+        try:
+            return Progress.model_validate_json((newest / "progress.json").read_bytes())
+        except (OSError, ValueError):
+            raise Refusal(
+                f"checkpoints/{newest.name} has no valid progress.json. Delete it to go on from "
+                "the one before."
+            ) from None
 
     def weights(self, step: int | None, adapter: bool = False) -> Path:
         """The exported folder, or that in a checkpoint, which under LoRA is the adapter."""
@@ -233,7 +259,7 @@ class Attempt:
         with self.stage(name) as path:
             path.write_text(text, encoding="utf-8")
 
-    def commit(self, job: Job, manifest: Manifest, status: Status) -> None:
+    def commit(self, manifest: Manifest, status: Status) -> None:
         """Queues the job. Until the last write it is ended, or not there at all."""
         folder = self.folder
         resuming = folder.holds_job
@@ -241,7 +267,7 @@ class Attempt:
         folder.pause.unlink(missing_ok=True)
         folder.cancellation.unlink(missing_ok=True)
         with self.stage("job.yaml") as path:
-            YAML().dump(job.model_dump(mode="json"), path)
+            YAML().dump(manifest.job, path)
         self.write("folder.json", manifest.model_dump_json())
         if resuming:
             self.set_status(status)

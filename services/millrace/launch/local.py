@@ -36,7 +36,7 @@ def run_job(
         if output:
             raise Refusal(f"{path} is a job folder, which is resumed where it is; drop --output")
         folder.manifest()
-        file = amend_job(folder.job().model_dump(mode="json"), overrides, send_models=False)
+        file = amend_job(folder.written_job().model_dump(mode="json"), overrides, send_models=False)
     else:
         file = load_job(path, overrides, send_models=False)
         name = re.sub(r"^\.|[^\w.-]", "_", str(file.settings["name"]))

@@ -13,10 +13,10 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from millrace.errors import Failure, Refusal
-from millrace.job.folder import Attempt, Superseded
+from millrace.job.folder import Attempt, Progress, Superseded
 from millrace.job.memory import GIB
 from millrace.learner import shards
-from millrace.learner.journal import Journal, Progress
+from millrace.learner.journal import Journal
 from millrace.learner.plan import Plan
 from millrace.models.export import Exporter, merge_adapter
 

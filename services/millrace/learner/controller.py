@@ -11,7 +11,7 @@ from millrace.bus.board import Record
 from millrace.bus.presence import POLL_SECONDS
 from millrace.bus.streams import Streams
 from millrace.errors import Failure, Refusal
-from millrace.job.folder import Attempt, State, Superseded
+from millrace.job.folder import Attempt, Progress, State, Superseded
 from millrace.learner import summary
 from millrace.learner.batches import Batches, Entry, Starved
 from millrace.learner.checkpoints import Checkpoints
@@ -19,7 +19,7 @@ from millrace.learner.crew import Crew
 from millrace.learner.evaluation import evaluate
 from millrace.learner.exchange import Exchange
 from millrace.learner.gauges import Gauges
-from millrace.learner.journal import Journal, Progress
+from millrace.learner.journal import Journal
 from millrace.learner.lease import Lease
 from millrace.learner.plan import Plan
 from millrace.learner.schedule import learning_rate
@@ -136,7 +136,7 @@ class Controller:
                 self._evaluate()
             if done == self._journal.start.step:
                 self._clock = time.monotonic()
-            elif done < self._plan.steps and self._checkpoints.due(done):
+            elif done != self._plan.steps and self._checkpoints.due(done):
                 self._save(wait=False)
             self._enter("training")
             batch = self._batches.take(done + 1)

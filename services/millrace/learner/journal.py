@@ -10,23 +10,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import IO, Any, Self
 
-from pydantic import BaseModel
-
 from millrace import logs
-from millrace.errors import Failure
-from millrace.job.folder import Attempt, Status
+from millrace.job.folder import Attempt, Progress, Status
 
 _HISTORIES = ("metrics.jsonl", "groups.jsonl", "evals.jsonl", "samples.jsonl")
 _ROLES = ("learner", "rollout", "teacher")
-
-
-class Progress(BaseModel):
-    """What a checkpoint holds beside its tensors."""
-
-    step: int = 0
-    position: int = 0  # the first group not yet in the ledger
-    evaluated: bool = False
-    history_bytes: dict[str, int] = {}
 
 
 class Journal(logging.Handler):
@@ -42,16 +30,7 @@ class Journal(logging.Handler):
         self._files: dict[str, IO[bytes]] = {}
         self._writing, self._changing = threading.Lock(), threading.Lock()
         self.checkpoint = next(reversed(self._folder.checkpoints().values()), None)
-        self.start = Progress()
-        if self.checkpoint is not None:
-            try:
-                stored = (self.checkpoint / "progress.json").read_bytes()
-                self.start = Progress.model_validate_json(stored)
-            except (OSError, ValueError):
-                raise Failure(
-                    f"checkpoints/{self.checkpoint.name} has no valid progress.json. Delete it to "
-                    "go on from the one before."
-                ) from None
+        self.start = self._folder.progress()
         self.status = status
 
     def __enter__(self) -> Self:
