@@ -61,7 +61,9 @@ def test_a_long_step_is_not_a_stall(rig):
     (rig.folder / "slow.py").write_text(
         "import time\ndef loss(tokens, algorithm):\n    time.sleep(1)\n    return tokens.ratio"
     )
-    job = rig.submit(steps=1, pack_tokens=1, surrogate="slow.py:loss", groups_per_step=4)
+    job = rig.submit(
+        steps=1, epochs=None, pack_tokens=1, surrogate="slow.py:loss", groups_per_step=4
+    )
     events = [event.data for event in rig.client.events(job)]
     assert max(data.get("train_seconds", 0) for data in events) > 6
     assert not any(data.get("stall") for data in events)
