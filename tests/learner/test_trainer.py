@@ -1,6 +1,8 @@
 import copy
+import gc
 import json
 import math
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -328,3 +330,13 @@ def test_running_out_of_memory_on_single_samples_says_what_to_change(models, mon
     algorithms = [algorithm_of("grpo")]
     with pytest.raises(Failure, match=r"out of memory on single samples. Set model.lora"):
         trainer_for(models(), algorithms).train(lessons_for(models(), algorithms), RATE)
+
+
+def test_a_trainer_that_is_let_go_frees_its_tensors(models):
+    trainer = trainer_for(models(), [algorithm_of("grpo")])
+    trainer.train(lessons_for(models(), [algorithm_of("grpo")], 0), RATE)
+    tensors = [*trainer.optimizer.tensors(), *trainer.policy.parameters.values()]
+    held = [weakref.ref(tensor) for tensor in tensors]
+    del trainer, tensors
+    gc.collect()
+    assert not any(reference() is not None for reference in held)

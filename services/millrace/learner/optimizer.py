@@ -13,6 +13,7 @@ from torch import Tensor
 from millrace.errors import Refusal
 from millrace.models.loading import is_router, load_model
 from millrace.models.policy import Policy
+from millrace.models.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,15 @@ class Optimizer:
             }
             parameter = policy.parameters[name].requires_grad_()
             if ranks.size == 1:  # so that the narrow gradients never all exist at once
-                parameter.register_post_accumulate_grad_hook(partial(self._collect, name))
+                # The garbage collector cannot see through a hook, so it must not hold `self`.
+                collect = partial(_collect, ranks, self.gradients[name])
+                parameter.register_post_accumulate_grad_hook(collect)
 
     def backward(self, loss: Tensor) -> None:
         """Adds the gradient of this rank's loss, and of the others', to the float32 total."""
         (loss * self._policy.ranks.size).backward()  # FSDP2 averages over the ranks
-        for name in self.master:
-            self._collect(name, self._policy.parameters[name])
+        for name, total in self.gradients.items():
+            _collect(self._policy.ranks, total, self._policy.parameters[name])
 
     def step(self, learning_rate: float) -> float:
         """Applies and clears the gradient, and returns its norm. A non-finite one is dropped."""
@@ -96,7 +99,8 @@ class Optimizer:
         moments = [tensor for state in self._adam.state.values() for tensor in state.values()]
         return [*self.master.values(), *self.gradients.values(), *moments]
 
-    def _collect(self, name: str, parameter: Tensor) -> None:
-        if parameter.grad is not None:
-            self.gradients[name].add_(self._policy.ranks.local(parameter.grad))
-            parameter.grad = None
+
+def _collect(ranks: Ranks, total: Tensor, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        total.add_(ranks.local(parameter.grad))
+        parameter.grad = None
