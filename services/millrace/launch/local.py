@@ -39,8 +39,7 @@ def run_job(
         file = amend_job(folder.written_job().model_dump(mode="json"), overrides, send_models=False)
     else:
         file = load_job(path, overrides, send_models=False)
-        name = re.sub(r"^\.|[^\w.-]", "_", str(file.settings["name"]))
-        folder = JobFolder(output or Path("runs") / name)
+        folder = JobFolder(output or _default_output(str(file.settings["name"])))
     try:
         state = _run(file, folder, wishes, tracking)
     except KeyboardInterrupt:
@@ -58,8 +57,7 @@ def evaluate_job(path: Path, output: Path | None, overrides: Sequence[str], wish
     if path.is_dir():
         raise Refusal(f"name a job file, and the model with --set model={path / 'model'}")
     overrides = [*overrides, "train.steps=0", "train.epochs=null"]
-    name = re.sub(r"^\.|[^\w.-]", "_", path.stem)
-    output = output or Path("runs") / f"{name}-eval-{time.strftime('%Y%m%d-%H%M%S')}"
+    output = output or _default_output(f"{path.stem}-eval-{time.strftime('%Y%m%d-%H%M%S')}")
     if not (status := run_job(path, output, overrides, wishes, Tracking())):
         say(f"The figures are in {output / 'evals.jsonl'}, and some samples beside them.")
     return status
@@ -85,6 +83,10 @@ def keep_up(port: int, storage: Path, wishes: Wishes) -> None:
                 say(f"export MILLRACE_TOKEN=$(cat {shlex.quote(str(tokens.resolve()))})")
             while True:
                 signal.pause()
+
+
+def _default_output(name: str) -> Path:
+    return Path("runs") / re.sub(r"^\.|[^\w.-]", "_", name)
 
 
 def _run(file: JobFile, folder: JobFolder, wishes: Wishes, tracking: Tracking) -> str:
