@@ -6,6 +6,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from millrace.job.inputs import Inputs, digest_of
 from millrace.job.schema import parse_job
 from millrace.job.tables import Tables, tabulate
@@ -18,6 +20,16 @@ def until(condition, seconds=60, pause=0.02):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(pause)
     return value
+
+
+def serving(service):
+    """A descendant process that runs the service."""
+    family = set(psutil.Process().children(recursive=True))
+    return next(
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if process in family and (process.info["cmdline"] or [])[-2:] == ["serve", service]
+    )
 
 
 def write_lines(path, lines):

@@ -3,11 +3,10 @@
 import json
 
 import httpx
-import psutil
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from millrace_client import load_job
-from tests.support import until
+from tests.support import serving, until
 
 
 def test_every_service_answers_health_readiness_and_metrics(server, job_file):
@@ -39,9 +38,7 @@ def test_both_rollout_replicas_take_work(server, job_file):
 
 
 def test_the_api_never_loads_torch(server):
-    (api,) = (
-        p for p in psutil.Process().children(recursive=True) if p.cmdline()[-2:] == ["serve", "api"]
-    )
+    api = serving("api")
     assert not [region.path for region in api.memory_maps() if "libtorch" in region.path]
 
 

@@ -6,12 +6,11 @@ import time
 from collections import Counter
 
 import numpy as np
-import psutil
 import pytest
 
 from millrace.job.algorithms import PRESETS
 from millrace_client import Refused, load_job
-from tests.support import until
+from tests.support import serving, until
 from tests.tiny import ARCHITECTURES, make_model, plain_model
 
 EVERY_ALGORITHM = {
@@ -204,8 +203,7 @@ def test_a_slow_teacher_does_not_change_the_mix_of_agents(server, job_file, mode
     )
     job_id = server.client.submit(load_job(path)).id
     until(lambda: server.client.job(job_id).step)
-    family = psutil.Process().children(recursive=True)
-    slow = next(process for process in family if process.cmdline()[-2:] == ["serve", "teacher"])
+    slow = serving("teacher")
     slow.suspend()
     time.sleep(2)
     slow.resume()
