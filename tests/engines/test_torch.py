@@ -6,7 +6,7 @@ import pytest
 from millrace.engines.shelf import Shelf
 from millrace.engines.torch.engine import TorchEngine
 from millrace.errors import Refusal
-from millrace.vocabulary import EngineSpec, Trace
+from millrace.vocabulary import EngineSpec, ModelSpec, Trace
 from tests import tiny
 from tests.engines.contract import Contract, complete, offer, request, tokens_of
 
@@ -35,6 +35,28 @@ def test_a_small_cache_only_makes_groups_wait(models):
     assert tokens_of(sampled(models(), requests, cache_bytes=1)) == tokens_of(
         sampled(models(), requests)
     )
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_bfloat16_decoding_stays_near_the_plain_model(models, kind):
+    spec, plain = (
+        ModelSpec(str(models(kind)), compute_dtype="bfloat16"),
+        tiny.plain_model(models(kind)),
+    )
+    engine, asked = (
+        TorchEngine(EngineSpec(spec), tiny.CPU),
+        [request(n, samples=4) for n in range(3)],
+    )
+    with engine.serving(nullcontext):
+        offer(engine, 0, plain)
+        groups = complete(engine, asked)
+    gaps = [
+        each.logprobs
+        - tiny.plain_logprobs(plain, Trace.of(one.tokens, each.tokens)).detach().numpy()
+        for one, group in zip(asked, groups, strict=True)
+        for each in group
+    ]
+    assert np.abs(np.concatenate(gaps)).mean() < 0.03
 
 
 def test_tokens_are_drawn_from_the_tempered_distribution(models):

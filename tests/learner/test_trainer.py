@@ -2,16 +2,18 @@ import copy
 import gc
 import json
 import math
+import time
 import weakref
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from millrace.errors import Failure
 from millrace.job.algorithms import PRESETS
+from millrace.learner import shards
 from millrace.learner.lessons import Lesson, by_algorithm, items_of
 from millrace.learner.optimizer import AdamSettings, Optimizer
 from millrace.learner.trainer import Trainer, TrainerSettings
@@ -219,15 +221,28 @@ def test_small_updates_add_up_behind_bfloat16_weights(models):
     assert (policy.parameters[name] == 1).all()
 
 
-def test_a_checkpoint_continues_bit_for_bit(models, tmp_path):
+def test_a_version_that_was_handed_out_is_left_alone_by_later_steps(models):
+    algorithms = [algorithm_of("grpo")]
+    spec = ModelSpec(str(models()), compute_dtype="bfloat16")
+    trainer = Trainer(TrainerSettings(spec, algorithms), tiny.CPU)
+    then = copy.deepcopy(version := trainer.gather())
+    trainer.train(lessons_for(models(), algorithms), RATE)
+    torch.testing.assert_close(version, then, atol=0, rtol=0)
+    assert any(not tensor.equal(then[name]) for name, tensor in trainer.gather().items())
+
+
+def test_a_checkpoint_written_beside_a_step_continues_bit_for_bit(models, tmp_path, monkeypatch):
     algorithms = [algorithm_of({"name": "sdpo", "form": "paper", "kl": {}})]
     settings = TrainerSettings(ModelSpec(str(models())), algorithms)
     unbroken, resumed = Trainer(settings, tiny.CPU), Trainer(settings, tiny.CPU)
     unbroken.train(lessons_for(models(), algorithms), RATE)
-    unbroken.save(tmp_path).result()
+    slowly = lambda *arguments: (time.sleep(0.3), save_file(*arguments))  # noqa: E731
+    monkeypatch.setattr(shards, "save_file", slowly)
+    lessons, saving = lessons_for(models(), algorithms, seed=1), unbroken.save(tmp_path)
+    unbroken.train(lessons, RATE)
+    saving.result()
     resumed.load(tmp_path)
-    for trainer in (unbroken, resumed):
-        trainer.train(lessons_for(models(), algorithms, seed=1), RATE)
+    resumed.train(lessons, RATE)
     for part in ("optimizer", "companions"):
         states = [getattr(trainer, part).state() for trainer in (unbroken, resumed)]
         torch.testing.assert_close(*states, atol=0, rtol=0)

@@ -18,13 +18,13 @@ def group(random, prompt, completion):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-@pytest.mark.parametrize("activation_bytes", [0, 2**40])
-def test_a_deep_pack_equals_each_sample_alone(models, kind, activation_bytes):
+@pytest.mark.parametrize(("prompt", "activation_bytes"), [(900, 0), (900, 2**40), (200, 2**40)])
+def test_a_long_pack_equals_each_sample_alone(models, kind, prompt, activation_bytes):
     folder = models(kind, max_position_embeddings=4096)
     policy, plain = Policy(tiny.exact_spec(folder), tiny.CPU), tiny.plain_model(folder)
     policy.model.requires_grad_()
     policy.activation_bytes = activation_bytes
-    traces = group(np.random.default_rng(0), 900, 400)
+    traces = group(np.random.default_rng(0), prompt, 400)
     found = policy.logprobs(policy.states([(trace,) for trace in traces]), 1.0)
     expected = torch.cat([tiny.plain_logprobs(plain, trace) for trace in traces])
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

@@ -1,8 +1,8 @@
 """The engines that a worker has loaded, kept from one job to the next."""
 
-import gc
 import logging
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from millrace.engines.protocol import Engine
 from millrace.engines.torch.engine import TorchEngine
 from millrace.errors import Refusal, describe
+from millrace.models.device import release_memory
 from millrace.vocabulary import EngineSpec
 
 log = logging.getLogger(__name__)
@@ -29,8 +30,7 @@ class Shelf:
         if self._loaded:
             while self._loaded:
                 self._loaded.pop()[1].close()
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()
         engines = {name: engine for name, engine in held.items() if engine}
         try:
             for name in (name for name in specs if name not in engines):
@@ -46,7 +46,10 @@ class Shelf:
     def _load(self, spec: EngineSpec) -> Engine:
         try:
             if not self._uses_vllm(spec):
-                return TorchEngine(spec, self._device)
+                # OpenMP keeps a team for each thread that has used it, and once the teams outnumber
+                # the cores they sleep between operations. This thread's team ends with it.
+                with ThreadPoolExecutor(1) as thread:
+                    return thread.submit(TorchEngine, spec, self._device).result()
             from millrace.engines.vllm.engine import VllmEngine
 
             return VllmEngine(spec, self._device, self._vllm_options)

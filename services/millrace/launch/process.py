@@ -7,12 +7,15 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
+from typing import get_args
 
 from pydantic import ValidationError
 
 from millrace import logs
 from millrace.errors import EngineLost, Refusal
+from millrace.heap import keep_freed_memory
 from millrace.settings import SECRET_PREFIX, Settings
+from millrace.vocabulary import Role
 
 
 def read_settings() -> Settings:
@@ -45,13 +48,13 @@ def quieten_libraries(with_torch: bool) -> None:
 
 def serve_forever(service: str) -> None:
     settings = read_settings()
+    if service in get_args(Role):
+        keep_freed_memory(settings.device)
     logs.configure(service, settings.log_format == "json")
     # The first process of a container would otherwise ignore it while it starts.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     threading.excepthook = _crash
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    # Huge pages for torch's large CPU tensors, which otherwise spend long in page faults.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     quieten_libraries(with_torch=service != "api")
     try:
         importlib.import_module(f"millrace.{service}.service").serve(settings)

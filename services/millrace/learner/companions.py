@@ -99,7 +99,8 @@ class Companions:
             chosen = [table.gather(1, tokens[part])[:, 0].double() for table in (student, target)]
             return torch.stack([*chosen, sdpo.divergence(student, target, algorithm).double()], 1)
 
-        return in_chunks(chunk, len(tokens), policy.chunk)
+        # Shorter than usual, since each holds several float32 tables.
+        return in_chunks(chunk, len(tokens), max(1, policy.chunk // 4))
 
     def _teacher(self, algorithm: Algorithm) -> Policy:
         if algorithm.teacher == "ema":

@@ -206,7 +206,7 @@ class Controller:
             checkpoints.check(wait=True)
             # A trainer that sleeps has its tensors on the host, so this needs no turn.
             version = self._publisher.tensors
-            checkpoints.begin(self._progress, version, lambda at: call(Trainer.save, at, not wait))
+            checkpoints.begin(self._progress, version, lambda at: call(Trainer.save, at))
         checkpoints.check(wait)
 
     def _export(self) -> None:

@@ -36,7 +36,9 @@ class Optimizer:
             # As stored, since the model's own values have been rounded.
             stored = dict(load_model(policy.spec, "auto").named_parameters())
             start = {name: ranks.part(stored[name].detach()) for name in names}
-        self.master = {n: t.to(policy.device, torch.float32, copy=True) for n, t in start.items()}
+        self.master = {
+            n: t.to(policy.device, torch.float32, copy=True).contiguous() for n, t in start.items()
+        }
         self.gradients = {name: torch.zeros_like(master) for name, master in self.master.items()}
         self._adam = torch.optim.AdamW(
             self.master.values(),
@@ -58,6 +60,9 @@ class Optimizer:
                 # The garbage collector cannot see through a hook, so it must not hold `self`.
                 collect = partial(_collect, ranks, self.gradients[name])
                 parameter.register_post_accumulate_grad_hook(collect)
+        if ranks.size == 1 and policy.device.type == "cpu":
+            # A pack reads few of its rows, and a dense gradient would be a pass over them all.
+            policy.model.get_input_embeddings().sparse = True  # type: ignore[assignment]
 
     def backward(self, loss: Tensor) -> None:
         """Adds the gradient of this rank's loss, and of the others', to the float32 total."""
@@ -101,6 +106,12 @@ class Optimizer:
 
 
 def _collect(ranks: Ranks, total: Tensor, parameter: Tensor) -> None:
-    if parameter.grad is not None:
-        total.add_(ranks.local(parameter.grad))
-        parameter.grad = None
+    if parameter.grad is not None and parameter.grad.is_sparse:
+        total.add_(parameter.grad.float())
+    elif parameter.grad is not None:
+        parts = total.view(-1), ranks.local(parameter.grad).reshape(-1)
+        # A CPU widens the whole operand first, which should stay in its cache.
+        size = 2**20 if total.is_cpu else max(1, total.numel())
+        for into, part in zip(*(each.split(size) for each in parts), strict=True):
+            into.add_(part)
+    parameter.grad = None

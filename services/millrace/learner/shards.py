@@ -17,14 +17,19 @@ from millrace.errors import Failure
 from millrace.models.ranks import Ranks
 
 
-def write(folder: Path, tensors: Mapping[str, Tensor], ranks: Ranks) -> Future[None]:
-    """In a thread, so the tensors must not change until it is done."""
-    path, done = _path(folder, ranks.index, ranks.size), Future[None]()
+def write(
+    folder: Path, tensors: Mapping[str, Tensor], ranks: Ranks
+) -> tuple[Future[None], Future[None]]:
+    """In a thread. The first future ends when the tensors may change, the second with the file."""
+    path, read, done = _path(folder, ranks.index, ranks.size), Future[None](), Future[None]()
 
     def work() -> None:
         staged = path.with_suffix(".partial")
         try:
-            save_file(dict(tensors), staged)
+            try:
+                save_file(dict(tensors), staged)
+            finally:
+                read.set_result(None)
             with staged.open("rb") as file:
                 os.fsync(file.fileno())
             staged.replace(path)
@@ -36,7 +41,7 @@ def write(folder: Path, tensors: Mapping[str, Tensor], ranks: Ranks) -> Future[N
             done.set_exception(OSError(str(error)))
 
     threading.Thread(target=work, name="checkpoint", daemon=True).start()
-    return done
+    return read, done
 
 
 def written(folder: Path, size: int) -> bool:

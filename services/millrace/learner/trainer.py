@@ -5,7 +5,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -84,6 +84,7 @@ class Trainer:
                 module.compile(dynamic=True)
         self.optimizer = Optimizer(self.policy, settings.adam, settings.freeze_router)
         self.companions = Companions(self.policy, self.optimizer.master, settings.algorithms)
+        self._readers: list[Future[None]] = []
 
     def train(self, batch: Sequence[Lesson], learning_rate: float) -> Tally:
         """One optimizer step for each minibatch of whole groups."""
@@ -99,6 +100,7 @@ class Trainer:
             shares = self._ranks.gather(self._within_memory(passes))
             for _, share in shares:
                 tally.merge(share)
+            wait(self._readers)
             norm = self.optimizer.step(learning_rate)
             tally.add("skipped_updates", not math.isfinite(norm))
             if math.isfinite(norm):
@@ -109,12 +111,7 @@ class Trainer:
 
     def gather(self) -> dict[str, Tensor]:
         """On rank 0, a host copy of the current version, which later steps leave alone."""
-        version = {}
-        for name, parameter in self.policy.parameters.items():
-            whole = self._ranks.whole(parameter, self.policy.weights_dtype)
-            if self._ranks.index == 0:
-                version[name] = whole.cpu()
-        return version
+        return self.policy.version()
 
     def seed(self, job_seed: int, step: int) -> None:
         """Our own code draws nothing, but a user's advantage or surrogate may."""
@@ -122,10 +119,12 @@ class Trainer:
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):
             set_seed(seed)
 
-    def save(self, folder: Path, copy: bool = True) -> Future[None]:
-        """Training may go on at once, if a `copy` is what is written."""
-        state = {name: tensor.to("cpu", copy=copy) for name, tensor in self._state().items()}
-        return shards.write(folder, state, self._ranks)
+    def save(self, folder: Path) -> Future[None]:
+        """Training may go on at once. A CPU's next update waits until its tensors were read."""
+        state = {name: tensor.detach().cpu() for name, tensor in self._state().items()}
+        read, written = shards.write(folder, state, self._ranks)
+        self._readers = [read] if self.policy.device.type == "cpu" else []
+        return written
 
     def load(self, folder: Path) -> None:
         shards.read(folder, self._state(), self._ranks)

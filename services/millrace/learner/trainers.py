@@ -1,6 +1,5 @@
 """A `Trainer` on every rank, driven from rank 0 by broadcast commands."""
 
-import gc
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ import torch
 from millrace.errors import Failure, Refusal
 from millrace.job.folder import Fault
 from millrace.learner.trainer import OutOfMemory, Trainer, TrainerSettings
+from millrace.models.device import release_memory
 from millrace.models.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -94,5 +94,4 @@ class Trainers:
 
     def _close(self) -> None:
         self._trainer = None
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory()

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from millrace.models.lean import recomputed
 from millrace.models.tree import Tree
 
 IMPLEMENTATION = "millrace"
+_KEPT_WEIGHTS = 2**17  # for each head
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,12 @@ def _dispatch(
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
-def attention_scores(query: Tensor, key: Tensor, bias: Tensor | None, call: Call) -> Tensor:
-    """Unnormalised float32 scores, for what the fused kernels cannot do."""
-    scores = (query @ key.mT).float() * call.scale
-    if call.softcap is not None:
-        scores = (scores / call.softcap).tanh() * call.softcap
-    return scores if bias is None else scores + bias
+def attention_weights(products: Tensor, bias: Tensor, call: Call) -> Tensor:
+    """From the products of queries and keys, for where the fused kernels are slow or unable."""
+    if call.softcap is None:
+        return torch.add(bias, products, alpha=call.scale).softmax(-1)
+    capped = (products.float() * (call.scale / call.softcap)).tanh() * call.softcap
+    return (capped + bias).softmax(-1).to(products.dtype)
 
 
 def bias_from(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -78,6 +79,9 @@ class TreeAttention:
             for start in range(0, size, self._block)
         ]
         self._sizes = [len(nodes) for nodes in keys]
+        # A CPU would keep the weights, which can be a third of all that a layer keeps.
+        many = sum(self._sizes) * self._block > _KEPT_WEIGHTS
+        self._recomputes = device.type == "cpu" and many and not self._deep
         self._all_keys = torch.from_numpy(np.concatenate(keys)).to(device)
         self._keys = self._all_keys.split_with_sizes(self._sizes)
         self._queries = torch.arange(size, device=device)[:, None].split(self._block)
@@ -86,22 +90,26 @@ class TreeAttention:
         self._biases: dict[int | None, list[Tensor]] = {}
 
     def __call__(self, call: Call) -> Tensor:
-        queries = call.query.split(self._block, 1)
+        tensors = call.query, call.key, call.value
+        if self._recomputes:
+            return recomputed(self._attend, *tensors, _bare(call))
+        return self._attend(*tensors, call)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        queries = query.split(self._block, 1)
         if self._deep:
             # Each block's keys and mask are made again for the backward pass: kept, they would
             # grow with the square of the depth.
             outputs = [
-                checkpoint(
-                    self._lean, index, query, call.key, call.value, _bare(call), use_reentrant=False
-                )
-                for index, query in enumerate(queries)
+                recomputed(self._lean, index, block, key, value, _bare(call))
+                for index, block in enumerate(queries)
             ]
         else:
             if call.window not in self._biases:
                 self._biases[call.window] = [self._bias(i, call) for i in range(len(queries))]
             keys, values = (
                 x.index_select(1, self._all_keys).split_with_sizes(self._sizes, 1)
-                for x in (call.key, call.value)
+                for x in (key, value)
             )
             blocks = zip(queries, keys, values, self._biases[call.window], strict=True)
             outputs = [attend_block(*block, call) for block in blocks]
@@ -127,22 +135,14 @@ def _bare(call: Call) -> Call:
 
 def attend_block(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: Call) -> Tensor:
     heads = len(query)
-    if (
-        query.is_cpu
-        and query.dtype == torch.bfloat16
-        and bias.shape[1] <= 1024
-        and not call.softcap
-    ):
-        # Three times as fast as the CPU's fused kernel, while the scores are few enough to keep.
+    # Three times as fast as the CPU's fused kernel, while the scores are few enough to keep.
+    if call.softcap or (query.is_cpu and query.dtype == torch.bfloat16 and bias.shape[1] <= 1024):
         folded = query.reshape(len(key), -1, query.shape[-1])
-        scores = (folded @ key.mT).view(heads, *bias.shape)
-        weights = torch.add(bias, scores, alpha=call.scale).softmax(-1)
+        weights = attention_weights((folded @ key.mT).view(heads, *bias.shape), bias, call)
         return (weights.view(len(key), -1, bias.shape[1]) @ value).view(heads, len(bias), -1)
     # On CUDA, grouped heads together with a mask would select the slowest kernel.
-    if query.is_cuda or call.softcap:
+    if query.is_cuda:
         key, value = (x.repeat_interleave(heads // len(x), 0) for x in (key, value))
-    if call.softcap:
-        return attention_scores(query, key, bias, call).softmax(-1).to(value.dtype) @ value
     return scaled_dot_product_attention(
         query[None], key[None], value[None], bias, scale=call.scale, enable_gqa=len(key) < heads
     )[0]

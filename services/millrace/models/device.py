@@ -1,10 +1,12 @@
 """Which device a service computes on, and in what precision."""
 
+import gc
 import os
 import socket
 
 import torch
 
+from millrace.heap import return_freed_memory
 from millrace.vocabulary import ModelSpec
 
 
@@ -24,6 +26,13 @@ def identify(device: torch.device) -> list[tuple[str, int]]:
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return [(f"{device.type}:{socket.gethostname()}:{cores[0]}-{cores[-1]}", memory)]
+
+
+def release_memory() -> None:
+    """Gives back what this process has freed, on the host and on a GPU."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return_freed_memory()
 
 
 def is_out_of_memory(error: Exception) -> bool:

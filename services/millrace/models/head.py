@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
+
+from millrace.models.lean import recomputed
+
+# How many logits are widened to float32 at a time. On a CPU they stay in its cache.
+_CPU_BLOCK, _GPU_BLOCK = 2**20, 2**26
 
 
 class Head:
@@ -28,8 +32,47 @@ class Head:
 
     def log_softmax(self, hidden: Tensor, temperature: float) -> Tensor:
         """Float32 log-probs [N, V] at a temperature."""
-        logits = self(hidden).float()
-        return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        return _log_softmax(self(hidden), temperature)
+
+    def logprobs(self, hidden: Tensor, rows: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+        """Entries [T] of `log_softmax`, without its table. They are sorted by row, and distinct."""
+        found: Tensor = _Entries.apply(self(hidden), rows, tokens, temperature)
+        return found
+
+
+def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    return (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
+
+
+class _Entries(torch.autograd.Function):
+    """The logits are overwritten, with the probabilities and then with their own gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float
+    ) -> Tensor:
+        size = max(2, (_CPU_BLOCK if logits.is_cpu else _GPU_BLOCK) // logits.shape[1])
+        starts = range(0, len(logits), size)
+        edges = torch.searchsorted(rows, rows.new_tensor([*starts, len(logits)])).tolist()
+        found = logits.new_empty(len(rows), dtype=torch.float32)
+        for start, part in zip(starts, map(slice, edges, edges[1:]), strict=False):
+            table = _log_softmax(block := logits.detach()[start : start + size], temperature)
+            found[part] = table[rows[part] - start, tokens[part]]
+            if ctx.needs_input_grad[0]:
+                block.copy_(table.softmax(-1))
+        ctx.save_for_backward(logits.detach(), rows, tokens, found)
+        ctx.temperature = temperature
+        return found
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        probs, rows, tokens, found = ctx.saved_tensors
+        gradient = gradient / ctx.temperature
+        totals = gradient.new_zeros(len(probs)).index_add_(0, rows, gradient)
+        probs.mul_(-totals[:, None].to(probs.dtype))
+        # In float32, since 1 - p of a likely token is lost when p is rounded first.
+        probs[rows, tokens] = (gradient - totals[rows] * found.exp()).to(probs.dtype)
+        return probs, None, None, None
 
 
 def in_chunks(function: Callable[[slice], Tensor], size: int, chunk: int) -> Tensor:
@@ -38,10 +81,7 @@ def in_chunks(function: Callable[[slice], Tensor], size: int, chunk: int) -> Ten
     The backward pass recomputes every chunk but the last, which it reaches first.
     """
     *early, last = (slice(start, min(start + chunk, size)) for start in range(0, size, chunk))
-    if not torch.is_grad_enabled():
-        return torch.cat([function(part) for part in (*early, last)])
-    kept = [checkpoint(function, p, use_reentrant=False, preserve_rng_state=False) for p in early]
-    return torch.cat([*kept, function(last)])
+    return torch.cat([*(recomputed(function, part) for part in early), function(last)])
 
 
 class _Bypass(nn.Module):

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from millrace import pulse
 from millrace.models.attention import Attend, TreeAttention
 from millrace.models.device import compute_dtype, dtype_named
 from millrace.models.flex import FlexTreeAttention, flex_agrees
 from millrace.models.head import Head, in_chunks
+from millrace.models.lean import make_lean, recomputed
 from millrace.models.loading import add_adapter, load_model, versioned
 from millrace.models.probe import probe
 from millrace.models.ranks import ALONE, Ranks, Root
@@ -69,15 +69,20 @@ class Policy:
                 parameter.copy_(parameter.to(self.weights_dtype))
         self.head, self.shape = Head(model), Shape.of(model.config.get_text_config())
         self.vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
-        self.chunk = max(1, (2**24 if device.type == "cpu" else 2**27) // self.vocabulary)
+        self.chunk = max(1, (3 * 2**24 if device.type == "cpu" else 2**28) // self.vocabulary)
         self.layers = [
             m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())
         ]
         self._root: Any = Root(model).to(device if ranks.size == 1 else "cpu")
+        if device.type == "cpu":
+            make_lean(model)
         calls = probe(model, self.head)
         if ranks.size > 1:
             self._root = ranks.shard(model, reversed(self.layers))
         self.parameters = versioned(model, spec)
+        # Weights that are a version as they stand are replaced, never changed, to spare a copy.
+        dtypes = {self.dtype, self.weights_dtype, *(p.dtype for p in self.parameters.values())}
+        self._lends = device.type == "cpu" and ranks.size == 1 and len(dtypes) == 1
         self.packs = bool(calls)
         self.cache_bytes_per_token = sum(c.key[:, 0].nbytes + c.value[:, 0].nbytes for c in calls)
         self.attention: Callable[[Tree, torch.device], Attend] = TreeAttention
@@ -94,10 +99,20 @@ class Policy:
         """Sets parameters, or this rank's rows of them, to values rounded to `weights_dtype`."""
         self._reshard()
         for name, values in tensors.items():
+            if self._lends:
+                self.parameters[name].data = values.to(self.dtype, copy=True)
+                continue
             target = self.ranks.local(self.parameters[name])
             target.copy_(
                 values if target.dtype == self.weights_dtype else values.to(self.weights_dtype)
             )
+
+    def version(self) -> dict[str, Tensor]:
+        """On rank 0, the weights on the host. Later assignments leave them alone."""
+        if self._lends:
+            return {name: p.detach().contiguous() for name, p in self.parameters.items()}
+        wholes = ((n, self.ranks.whole(p, self.weights_dtype)) for n, p in self.parameters.items())
+        return {name: whole.cpu() for name, whole in wholes if self.ranks.index == 0}
 
     def sleep(self) -> None:
         """Moves the weights to the host."""
@@ -131,19 +146,22 @@ class Policy:
 
     def logprobs(self, states: States, temperature: float) -> Tensor:
         """Float32 log-probs of all chosen tokens. Logits are made once a row, in chunks."""
+        tokens = np.concatenate(states.tokens)
         rows, slots = np.unique(np.concatenate(states.rows), return_inverse=True)
-        order = np.argsort(slots, kind="stable")
-        slots, tokens = slots[order], self.tensor(np.concatenate(states.tokens)[order])
+        places = slots * self.vocabulary + tokens.clip(max=self.vocabulary - 1)
+        entries, order = np.unique(places, return_inverse=True)
+        slots, ids = np.divmod(entries, self.vocabulary)
         hidden = states.hidden[self.tensor(rows)]
 
         def chosen(part: slice) -> Tensor:
-            start, stop = np.searchsorted(slots, [part.start, part.stop])
-            table = self.head.log_softmax(hidden[part], temperature)
-            ids, known = tokens[start:stop], table.shape[1]
-            found = table[self.tensor(slots[start:stop] - part.start), ids.clamp(max=known - 1)]
-            return found.where(ids < known, UNKNOWN_LOGPROB)
+            own = slice(*np.searchsorted(slots, [part.start, part.stop]))
+            where = self.tensor(slots[own] - part.start), self.tensor(ids[own])
+            return self.head.logprobs(hidden[part], *where, temperature)
 
-        return in_chunks(chosen, len(rows), self.chunk)[self.tensor(np.argsort(order))]
+        found = in_chunks(chosen, len(rows), self.chunk)
+        return found[self.tensor(order)].where(
+            self.tensor(tokens) < self.vocabulary, UNKNOWN_LOGPROB
+        )
 
     def passes(
         self, samples: Sequence[Traces], budget: int | None
@@ -206,8 +224,8 @@ class Policy:
     def _run_layer(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         pulse.beat()
         # The checkpointing of `transformers` acts only in training mode, which has dropout.
-        if self._recomputes and torch.is_grad_enabled():
-            return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
+        if self._recomputes:
+            return recomputed(partial(forward, **options), *arguments)
         return forward(*arguments, **options)
 
     def _reshard(self) -> None:

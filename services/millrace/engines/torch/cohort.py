@@ -4,7 +4,7 @@ A prompt's keys are stored once and shared by its group; each sample stores only
 Both are allocated at full size on admission, so growing never copies them.
 
 Shapes: B live samples, P prompts, L the longest prompt, T the token limit, K key heads,
-R query heads for each key head, D the size of a head, E the hidden size.
+R query heads for each key head, D the size of a head, E the hidden size, W the largest group.
 """
 
 from collections import Counter
@@ -15,11 +15,12 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from millrace.engines.protocol import Request
 from millrace.engines.torch.branch import Branch
 from millrace.engines.torch.history import Histories, Past, extend
-from millrace.models.attention import Call, attention_scores, bias_from
+from millrace.models.attention import Call, attention_weights, bias_from
 from millrace.models.policy import Policy
 from millrace.models.tree import build_tree
 from millrace.vocabulary import Ids
@@ -44,6 +45,7 @@ class Cohort:
         self._policy, self._histories = policy, histories
         self._requests = list(dict.fromkeys(branch.request for branch in branches))
         self._layers: dict[nn.Module, _Layer] = {}
+        self._biases: dict[int | None, Tensor] = {}
         self._room = len(branches)
         self._longest = max(len(request.tokens) for request in self._requests)
         self._limit = max(request.max_tokens for request in self._requests)
@@ -74,6 +76,8 @@ class Cohort:
     def decode(policy: Policy, cohorts: Sequence["Cohort"]) -> Tensor:
         """Runs the newest token of every sample, as one batch. Returns states [B, E]."""
         branches = [branch for cohort in cohorts for branch in cohort.branches]
+        for cohort in cohorts:
+            cohort._biases.clear()
         edges = np.cumsum([0, *(len(cohort.branches) for cohort in cohorts)]).tolist()
 
         def attend(call: Call) -> Tensor:
@@ -130,17 +134,31 @@ class Cohort:
         for branch in self.branches:
             seats.append((slot[branch.request], seated[branch.request]))
             seated[branch.request] += 1
-        self._slots, ranks = np.array(seats).T
+        self._slots, self._ranks = np.array(seats).T
         self._width = max(seated.values())
-        self._seats = self._policy.tensor(self._slots * self._width + ranks)
-        sitters = np.zeros(len(slot) * self._width, np.int64)
-        sitters[self._slots * self._width + ranks] = np.arange(len(seats))
-        self._sitters = self._policy.tensor(sitters)
-        lengths = self._policy.tensor(np.array([len(r.tokens) for r in self._requests]))
-        # How far each stored prompt token lies before the first sampled one: [P, 1, 1, L].
-        places = torch.arange(self._longest, device=lengths.device)
-        self._distance = (lengths[:, None] - places)[:, None, None]
-        self._bias = bias_from(self._distance > 0, self._policy.dtype)
+        lengths = np.array([len(branch.request.tokens) for branch in self.branches])
+        # How far each stored prompt token lies before the first sampled one: [B, L].
+        self._distance = self._policy.tensor(lengths[:, None] - np.arange(self._longest))
+        self._seatings: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def _seating(self, heads: int) -> tuple[Tensor, Tensor]:
+        """For each row of [B, K], its row in the grid [P, K, W]; and the other way round."""
+        if heads not in self._seatings:
+            slots, ranks = self._slots[:, None], self._ranks[:, None]
+            seats = ((slots * heads + np.arange(heads)) * self._width + ranks).ravel()
+            sitters = np.zeros(len(self._requests) * heads * self._width, np.int64)
+            sitters[seats] = np.arange(len(seats))
+            self._seatings[heads] = self._policy.tensor(seats), self._policy.tensor(sitters)
+        return self._seatings[heads]
+
+    def _bias(self, window: int | None, written: int, own: int) -> Tensor:
+        """[B, 1, L + own], made once a token."""
+        if window not in self._biases:
+            visible = self._distance > 0
+            if window is not None:
+                visible &= self._distance + written <= window
+            self._biases[window] = pad(bias_from(visible, self._policy.dtype), (0, own))[:, None]
+        return self._biases[window]
 
     def _fill(self, rows: list[int]) -> Tensor:
         tensor = self._policy.tensor
@@ -198,36 +216,27 @@ class Cohort:
         return self._layers[call.layer]
 
     def _attend(self, call: Call, rows: slice) -> Tensor:
-        """Attends to the prompt a group at a time and to the rest a sample at a time; merges."""
+        """Multiplies with the prompt a group at a time, and with the rest a sample at a time."""
         layer, live = self._layers[call.layer], len(self.branches)
-        written, heads = len(self.branches[0].tokens), len(call.key)
-        first, bias = 0, self._bias
-        if call.window is not None:
-            first = max(0, written - call.window)
-            visible = (self._distance > 0) & (self._distance + written <= call.window)
-            bias = bias_from(visible, bias.dtype)
+        written, (heads, _, size) = len(self.branches[0].tokens), call.key.shape
+        first = max(0, written - (call.window or written))
+        seats, sitters = self._seating(heads)
+
+        def product(left: Tensor, prompts: Tensor) -> Tensor:
+            grid = left.index_select(0, sitters).view(len(prompts), -1, left.shape[-1])
+            return (grid @ prompts).view(len(sitters), left.shape[1], -1).index_select(0, seats)
+
+        own = []
         for store, new in zip(layer.own, (call.key, call.value), strict=True):
             store[:live, :, written - 1] = new[:, rows].transpose(0, 1)
-        query = call.query[:, rows].transpose(0, 1).unflatten(1, (heads, -1))  # [B, K, R, D]
-        key, value = (store[:live, :, first:written] for store in layer.own)
-        own, own_mass = _partial(query, key, value, None, call)
-        grid = query[self._sitters].unflatten(0, (-1, self._width)).transpose(1, 2).flatten(2, 3)
-        shared, shared_mass = (
-            x.unflatten(2, (self._width, -1)).transpose(1, 2).flatten(0, 1)[self._seats]
-            for x in _partial(grid, layer.prompts[0], layer.prompts[1], bias, call)
-        )
-        weight = (shared_mass - own_mass).sigmoid()[..., None]
-        return own.float().lerp(shared.float(), weight).to(own.dtype).flatten(1, 2)
-
-
-def _partial(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, call: Call
-) -> tuple[Tensor, Tensor]:
-    """Attention over some of the keys, and the log of the mass that they hold."""
-    if query.is_cpu and call.softcap is None and key.shape == value.shape:
-        # The public function hides the mass that its kernel returns.
-        return torch._scaled_dot_product_flash_attention_for_cpu(
-            query, key, value, attn_mask=bias, scale=call.scale
-        )
-    scores = attention_scores(query, key, bias, call)
-    return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
+            used = store[:live, :, first:written].flatten(0, 1)
+            # Left to itself, oneDNN would make a slower copy.
+            own.append(used.contiguous() if used.is_cpu and used.itemsize == 2 else used)
+        keys, values = (store.flatten(0, 1) for store in layer.prompts)
+        query = call.query[:, rows].transpose(0, 1).reshape(live * heads, -1, size)  # [B K, R, D]
+        products = torch.cat([product(query, keys.mT), query @ own[0].mT], -1)
+        bias = self._bias(call.window, written, written - first)
+        weights = attention_weights(products.view(live, -1, bias.shape[-1]), bias, call)
+        shared, rest = weights.view_as(products).tensor_split([self._longest], -1)
+        outputs = product(shared, values).add_(rest.contiguous() @ own[1])
+        return outputs.view(live, -1, outputs.shape[-1])

@@ -11,7 +11,7 @@ from millrace.engines.queueing import Order, QueueingEngine
 from millrace.engines.torch.branch import Branch
 from millrace.engines.torch.cohort import Cohort, cache_tokens
 from millrace.engines.torch.history import Histories
-from millrace.engines.torch.linear import prepack
+from millrace.engines.torch.linear import PackedLinears
 from millrace.engines.torch.sampling import draw
 from millrace.engines.torch.unpacked import UnpackedCohort
 from millrace.errors import Refusal
@@ -27,7 +27,7 @@ class TorchEngine(QueueingEngine):
         if spec.tensor_parallel > 1:
             raise Refusal("tensor_parallel: only the vllm engine has it")
         self._policy = Policy(spec.model, device)
-        prepack(self._policy.model)
+        self._weights = PackedLinears(self._policy)
         self._kind: Any = Cohort if self._policy.packs else UnpackedCohort
         self._cache_tokens = spec.cache_bytes // max(self._policy.cache_bytes_per_token, 1)
         self._max_samples, self._since_admission = spec.max_samples, 0
@@ -48,7 +48,7 @@ class TorchEngine(QueueingEngine):
         self._policy.wake()
 
     def close(self) -> None:
-        del self._policy
+        del self._policy, self._weights
 
     @torch.no_grad()
     def _step(self, updated: bool) -> None:
@@ -81,8 +81,7 @@ class TorchEngine(QueueingEngine):
     def _load(self, version: Version) -> None:
         require_same_tensors(version, {n: p.shape for n, p in self._policy.parameters.items()})
         self._histories.clear()
-        self._policy.assign(version.copy.tensors)
-        prepack(self._policy.model)
+        self._weights.assign(version.copy.tensors)
 
     def _abandon(self) -> None:
         self._cohorts, self._branches = [], {}

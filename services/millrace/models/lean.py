@@ -1,0 +1,92 @@
+"""Keeping less for the backward pass: by recomputing, and by leaner norms and MLPs on a CPU."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm
+from torch.utils.checkpoint import checkpoint
+
+T = TypeVar("T")
+
+
+def recomputed(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls `function`, and keeps only its arguments for the backward pass."""
+    if not torch.is_grad_enabled():
+        return function(*arguments)
+    found: T = checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+    return found
+
+
+@torch.no_grad()
+def make_lean(model: nn.Module) -> None:
+    """Replaces the forward pass of each module whose class is shown to compute the same."""
+    agrees: dict[type, bool] = {}
+    for module in model.modules():
+        name, parts = type(module).__name__, dict(module.named_children())
+        if name.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
+            lean = _norm
+        elif name.endswith("MLP") and type(parts.get("down_proj")) is nn.Linear:
+            lean = _gated
+        else:
+            continue
+        if type(module) not in agrees:
+            agrees[type(module)] = _agrees(module, lean)
+        if agrees[type(module)]:
+            module.forward = partial(lean, module)
+
+
+def _agrees(module: nn.Module, lean: Any) -> bool:
+    """With large random weights and inputs, so that a clamp or an offset would show."""
+    trial, random = copy.deepcopy(module).float(), torch.Generator().manual_seed(0)
+    try:
+        for parameter in trial.parameters():
+            parameter.normal_(generator=random)
+        inputs = 4 * torch.randn(1, 2, next(trial.parameters()).shape[-1], generator=random)
+        plain = trial(inputs)
+        return bool((lean(trial, inputs) - plain).norm() <= 1e-5 * plain.norm())
+    except (AttributeError, RuntimeError, StopIteration, TypeError):
+        return False
+
+
+def _gated(module: Any, inputs: Tensor) -> Tensor:
+    def rest(gate: Tensor, up: Tensor) -> Tensor:
+        outputs: Tensor = module.down_proj(module.act_fn(gate) * up)
+        return outputs
+
+    # Recomputing stops before the product with `down_proj`, whose result is not needed again.
+    return recomputed(rest, module.gate_proj(inputs), module.up_proj(inputs))
+
+
+def _norm(module: Any, inputs: Tensor) -> Tensor:
+    run: Any = _RmsNorm.apply if torch.is_grad_enabled() else _RmsNorm.forward
+    outputs: Tensor = run(inputs, module.weight, module.variance_epsilon)
+    return outputs
+
+
+class _RmsNorm(torch.autograd.Function):
+    """On a CPU, torch's own keeps several float32 copies of its input."""
+
+    @staticmethod
+    def forward(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return rms_norm(inputs, weight.shape, weight, epsilon)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
+        ctx.epsilon = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        inputs, weight = ctx.saved_tensors
+        normed, weight = inputs.to(torch.float32, copy=True), weight.float()
+        scale = (normed.norm(dim=-1, keepdim=True).square() / len(weight) + ctx.epsilon).rsqrt()
+        normed *= scale
+        wide = gradient.to(torch.float32, copy=True)
+        products = wide * normed
+        along = (products @ weight)[..., None]
+        wide.mul_(weight).addcmul_(normed, along, value=-1 / len(weight)).mul_(scale)
+        return wide.to(inputs.dtype), products.sum_to_size(weight.shape), None
