@@ -28,7 +28,8 @@ def test_every_v1_path_needs_the_token(api, header):
 def test_openapi_describes_every_recipe_as_a_valid_job(api):
     described = api.get("/openapi.json").json()
     schema = Draft202012Validator(described | {"$ref": "#/components/schemas/Submission"})
-    recipes = [p for p in Path(__file__).parents[2].glob("recipes/**/*.yaml") if p.stem != "base"]
+    found = Path(__file__).parents[2].glob("recipes/**/*.yaml")
+    recipes = [path for path in found if path.stem != "base" and path.parent.name != "studies"]
     for path in recipes:
         schema.validate({"job": (settings := load_job(path).settings)})
         schema.validate({"job": parse_job(settings).model_dump(mode="json")})

@@ -43,6 +43,7 @@ class JobInfo:
     notes: list[str]
     checkpoints: list[int] | None = None  # this and `job` are left out of a list of jobs
     job: dict[str, Any] | None = None
+    warning: str | None = None  # why the last few steps had nothing to learn from
 
     @property
     def ended(self) -> bool:
@@ -111,6 +112,10 @@ class Client:
         headers = {"Idempotency-Key": quote(key or uuid.uuid4().hex)}
         return _info(self._server.json("POST", "/jobs", json=body, headers=headers))
 
+    def check(self, job: JobFile, progress: Progress | None = None) -> None:
+        """Raises `Refused` if a submission would. Queues nothing."""
+        self._server.read("POST", "/checks", json=self._submission(job, progress))
+
     def resume(
         self, job_id: str, job: JobFile | None = None, progress: Progress | None = None
     ) -> JobInfo:
@@ -148,6 +153,10 @@ class Client:
 
     def samples(self, job_id: str) -> list[Line]:
         return list(self._server.json("GET", _path(job_id, "/samples")))
+
+    def report(self, job_id: str) -> str:
+        """As HTML, and up to now if the job is running."""
+        return self._server.read("GET", _path(job_id, "/report")).decode()
 
     def logs(self, job_id: str) -> str:
         return self._server.read("GET", _path(job_id, "/logs")).decode(errors="replace")

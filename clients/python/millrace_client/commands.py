@@ -98,7 +98,7 @@ def status(job_id: JobId) -> None:
     steps = (f"{step} (best)" if step == job.best else str(step) for step in job.checkpoints or ())
     kept = f"Checkpoints: {', '.join(steps)}" if job.checkpoints else None
     advice = _ADVICE.get(job.bottleneck or "")
-    say("\n".join(filter(None, [_line(job), job.error, job.stall or advice, kept])))
+    say("\n".join(filter(None, [_line(job), job.error, job.warning, job.stall or advice, kept])))
 
 
 @app.command()
@@ -128,6 +128,20 @@ def samples(job_id: JobId) -> None:
     with _server() as client:
         for sample in client.samples(job_id):
             say(json.dumps(sample))
+
+
+@app.command()
+def report(
+    job_id: JobId, output: Annotated[Path, typer.Option(metavar="FILE")] = Path("report.html")
+) -> None:
+    """Fetches a job's curves, figures and samples as one page, also while it runs."""
+    with _server() as client:
+        page = client.report(job_id)
+        try:
+            output.write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise Refused(f"cannot write {output}: {error.strerror}") from None
+    say(f"The report is in {output}")
 
 
 @app.command()

@@ -30,10 +30,18 @@ def load_job(path: str | Path, overrides: Sequence[str] = (), send_models: bool 
     Unless `send_models`, a model folder is named by its path, for a server on this machine.
     """
     path = Path(path)
+    return compose_job(path, read_settings(path), overrides, {}, send_models)
+
+
+def compose_job(
+    path: Path, base: Settings, overrides: Sequence[str], last: Settings, send_models: bool
+) -> JobFile:
+    """The overrides over `base`, and `last` over both. The two were written in the file `path`."""
     root = path.parent.resolve()
-    settings = _read(path, root, ())
+    settings = _extended(base, path, root, ())
     for override in overrides:
         settings = _merge(settings, _layer(override, root))
+    settings = _merge(settings, _extended(last, path, root, ()))
     settings.setdefault("name", path.stem)
     gatherer = Gatherer(root, send_models, {})
     return JobFile(gatherer.gather(settings), gatherer.files)
@@ -57,7 +65,8 @@ def _layer(override: str, root: Path) -> Settings:
     return anchored(layer, Path.cwd(), root)
 
 
-def _read(path: Path, root: Path, children: tuple[Path, ...]) -> Settings:
+def read_settings(path: Path, children: tuple[Path, ...] = (), kind: str = "job") -> Settings:
+    """One file as it is written. `children` are the files that extend it."""
     if path.resolve() in children:
         raise Refused(f"{path} extends itself")
     if len(children) > MAX_NESTING:
@@ -67,14 +76,22 @@ def _read(path: Path, root: Path, children: tuple[Path, ...]) -> Settings:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         named = f", which {children[-1]} extends" if children else ""
-        raise Refused(f"cannot read the job file {path}{named}: {error.strerror}") from None
+        raise Refused(f"cannot read the {kind} file {path}{named}: {error.strerror}") from None
     layer = _parse(content, str(path))
     if not isinstance(layer, dict):
-        raise Refused(f"{path} must hold settings, such as `model: NAME`")
-    parent = layer.pop("extends", None)
+        example = "model: NAME" if kind == "job" else "base: job.yaml"
+        raise Refused(f"{path} must hold settings, such as `{example}`")
+    return layer
+
+
+def _extended(layer: Settings, path: Path, root: Path, children: tuple[Path, ...]) -> Settings:
+    parent = (layer := dict(layer)).pop("extends", None)
     if not isinstance(parent, str | None):
         raise Refused(f"{path}: extends must name one file")
-    base = _read(path.parent / parent, root, (*children, path.resolve())) if parent else {}
+    base, children = {}, (*children, path.resolve())
+    if parent:
+        file = path.parent / parent
+        base = _extended(read_settings(file, children), file, root, children)
     merged: Settings = _merge(base, anchored(layer, path.parent.resolve(), root))
     return merged
 

@@ -47,7 +47,7 @@ def watch(client: Client, job_id: str, tracking: Tracking) -> JobInfo:
     job = client.job(job_id)
     for note in job.notes:
         say(f"note: {note}")
-    live, recent, stage, stall = sys.stdout.isatty(), deque[float](maxlen=20), "", None
+    live, recent, stage, alarms = sys.stdout.isatty(), deque[float](maxlen=20), "", list[str]()
     text = progress.TextColumn("{task.description}", markup=False)
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), text
     with (
@@ -68,9 +68,10 @@ def watch(client: Client, job_id: str, tracking: Tracking) -> JobInfo:
                 bar.update(task, description=plain(stage or data["state"]), completed=data["step"])
                 if not live and stage not in (before, *_QUIET_STAGES):
                     say(stage)
-                if data["stall"] and data["stall"] != stall:
-                    say(data["stall"], error=True)
-                stall = data["stall"]
+                said, warning = alarms, data.get("warning")
+                alarms = list(filter(None, [data["stall"], warning and f"warning: {warning}"]))
+                for alarm in (alarm for alarm in alarms if alarm not in said):
+                    say(alarm, error=True)
     job = client.job(job_id)
     if job.state != "done":
         say(f"{job.state}: {job.error}" if job.error else job.state, error=True)

@@ -78,7 +78,7 @@ async def events(folder: JobFolder, overview: Overview) -> AsyncIterator[ServerS
 
 def record_of(folder: JobFolder) -> list[Path]:
     """Everything about a run but its weights and inputs."""
-    patterns = ("job.yaml", "status.json", "*.jsonl", "*.html", "logs/*")
+    patterns = ("job.yaml", "status.json", "provenance.json", "*.jsonl", "*.html", "logs/*")
     return [path for pattern in patterns for path in folder.path.glob(pattern)]
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import anyio
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
-from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse, StreamingResponse
 from fastapi.security import HTTPBearer
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel
@@ -21,6 +21,7 @@ from millrace.bus.board import Board, Heartbeat
 from millrace.bus.connection import Bus
 from millrace.job.folder import JobFolder
 from millrace.job.storage import Storage
+from millrace.report.page import POLICY, job_report
 from millrace.vocabulary import Role
 
 Lines = list[dict[str, Any]]
@@ -126,6 +127,12 @@ def submit(
     return server.overview.detail(folder)
 
 
+@router.post("/checks", status_code=204)
+def check(submission: Submission, server: Server) -> None:
+    """Checks a job and its data as a submission would, and queues nothing."""
+    server.submissions.check(submission)
+
+
 @router.get("/jobs")
 def list_jobs(server: Server) -> list[JobInfo]:
     """Oldest first, which is the order in which unfinished ones run."""
@@ -147,8 +154,7 @@ def delete(folder: Folder, server: Server) -> None:
 @router.post("/jobs/{id}/cancel")
 def cancel(folder: Folder, server: Server) -> JobDetail:
     """Ends a job at once. Its checkpoints stay."""
-    if folder.status().state in ("queued", "running", "paused"):
-        folder.cancellation.touch()
+    server.submissions.cancel(folder)
     return server.overview.detail(folder)
 
 
@@ -200,6 +206,13 @@ def logs(
     if service:
         return PlainTextResponse(results.whole_lines(folder.path / f"logs/{service}.log", offset))
     return StreamingResponse(results.all_logs(folder), media_type="text/plain")
+
+
+@router.get("/jobs/{id}/report", response_class=HTMLResponse)
+def report(folder: Folder) -> Response:
+    """Curves, figures and samples up to now, as one page that loads and runs nothing."""
+    headers = {"Content-Security-Policy": POLICY, "X-Content-Type-Options": "nosniff"}
+    return HTMLResponse(job_report(folder.path), headers=headers)
 
 
 @router.get("/jobs/{id}/model", response_class=StreamingResponse, responses=_TAR)

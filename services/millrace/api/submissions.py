@@ -9,6 +9,7 @@ import shutil
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -18,11 +19,12 @@ from millrace.api.resuming import fixed_settings, refuse_changes
 from millrace.data.rows import nesting
 from millrace.errors import Refusal
 from millrace.job.checks import Findings, check_job, planned_steps
-from millrace.job.folder import Attempt, Conflict, JobFolder, Manifest, Status
+from millrace.job.folder import Attempt, Conflict, JobFolder, Manifest, Status, Superseded
 from millrace.job.inputs import MODEL_FILE, Inputs, digest_of
 from millrace.job.schema import Job, parse_job
 from millrace.job.section import Location
 from millrace.job.storage import Storage
+from millrace.report.page import leave_report
 
 MAX_QUEUED, MAX_FILES, MAX_NESTING = 1000, 5000, 32
 
@@ -73,6 +75,19 @@ class Submissions:
                 _store(folder, job, inputs, findings, Status(), owner, request)
                 folder.beginning.unlink()
         return folder
+
+    def check(self, submission: Submission) -> None:
+        job = parse_job(submission.job)
+        with self._storage.scratch() as scratch:
+            check_job(job, self._inputs(job, submission.files, JobFolder(scratch), scratch), {})
+
+    def cancel(self, folder: JobFolder) -> None:
+        with self._writing:
+            if (state := folder.status().state) in ("queued", "running", "paused"):
+                folder.cancellation.touch()
+            if state in ("queued", "paused"):  # so no learner will write its report
+                with suppress(OSError, Superseded):
+                    leave_report(Attempt(folder), folder.status())
 
     def resume(self, folder: JobFolder, changed: Submission | None) -> None:
         """Queues the job again, from its newest checkpoint and with any changed settings."""
@@ -212,6 +227,7 @@ def _store(
         sizes=findings.sizes,
     )
     status.steps, status.notes = findings.sizes.steps, findings.notes
+    attempt.delete("report.html")
     attempt.commit(manifest, status)
     for path in folder.path.glob("inputs/*"):
         if path.name not in files:

@@ -44,6 +44,7 @@ class Status(BaseModel):
     steps: int = 0
     error: str | None = None
     stall: str | None = None  # why there has been no progress for a while
+    warning: str | None = None  # why the last few steps had nothing to learn from
     bottleneck: str | None = None
     best: int | None = None  # the step of the checkpoint that is kept for its evaluation
     restarts: list[int] = []  # the steps at which the last few learners died

@@ -177,7 +177,7 @@ class Job(Section):
                 )
             )
         except ValidationError as error:
-            faults = list(_explain(error, [field.name for field in fields(Algorithm)]))
+            faults = list(explain(error, [field.name for field in fields(Algorithm)]))
         except ValueError as error:
             faults = [str(error)]
         if faults:
@@ -192,7 +192,7 @@ def parse_job(settings: object) -> Job:
         found = [*vars(sections).values(), *vars(data_sections).values()]
         models = [Job, *(each for each in found if hasattr(each, "model_fields"))]
         known = [name for model in models for name in model.model_fields]
-        raise Refusal("\n".join(_explain(error, known, settings))) from None
+        raise Refusal("\n".join(explain(error, known, settings))) from None
 
 
 def _as_written(path: Sequence[str | int], given: Any) -> Iterator[str]:
@@ -207,7 +207,7 @@ def _as_written(path: Sequence[str | int], given: Any) -> Iterator[str]:
         yield str(part)
 
 
-def _explain(error: ValidationError, known: list[str], given: object = None) -> Iterator[str]:
+def explain(error: ValidationError, known: list[str], given: object = None) -> Iterator[str]:
     for fault in error.errors():
         place = ".".join(_as_written(fault["loc"], given))
         if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):

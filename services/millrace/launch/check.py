@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from millrace.data.rows import Row
 from millrace.errors import Refusal
@@ -18,15 +18,18 @@ from millrace.job.schema import Job, parse_job
 from millrace.launch.process import own_secrets, quieten_libraries, read_settings
 from millrace.rewards.checks import answer_of
 from millrace.rewards.scorer import Case, Scorer
-from millrace_client import load_job
+from millrace_client import JobFile, load_job
 from millrace_client.terminal import say
+
+if TYPE_CHECKING:
+    from millrace.job.checks import Findings
 
 _NO_ANSWER = "I do not know."
 _TRIED_ROWS = 8
 
 
-def check_file(path: Path, overrides: Sequence[str], as_json: bool, ranks: int) -> None:
-    file = load_job(path, overrides, send_models=False)
+def examine(file: JobFile) -> tuple[Job, "Findings", list[dict[str, Any]]]:
+    """Checks the job and its data, and tries its rewards. Returns the trials last."""
     job = parse_job(file.settings)
     secrets = own_secrets(job.secrets)
     quieten_libraries(with_torch=False)
@@ -46,11 +49,16 @@ def check_file(path: Path, overrides: Sequence[str], as_json: bool, ranks: int) 
             found = await asyncio.gather(*(_try(job, code.scorer, row) for row in rows))
         return [trial for trials in found for trial in trials]
 
-    logging.getLogger("millrace").setLevel(logging.INFO)
-    logging.getLogger("millrace").addHandler(_Shown())
     trials = asyncio.run(try_rewards())
     if trials and all(trial["error"] for trial in trials):
         raise Refusal(f"the reward fails on every try. {trials[0]['row']}: {trials[0]['error']}")
+    return job, findings, trials
+
+
+def check_file(path: Path, overrides: Sequence[str], as_json: bool, ranks: int) -> None:
+    logging.getLogger("millrace").setLevel(logging.INFO)
+    logging.getLogger("millrace").addHandler(_Shown())
+    job, findings, trials = examine(load_job(path, overrides, send_models=False))
     sizes, needs = findings.sizes, Needs(job, findings.sizes)
     memory = {"learner": needs.learner(ranks), "rollout": needs.rollout()}
     memory |= {f"teacher {name}": needs.teacher(name) for name in sizes.teachers}

@@ -75,6 +75,64 @@ def evaluate(
 
 
 @app.command()
+def study(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A study file, YAML or JSON.")],
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For the results.", show_default="runs/NAME")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="A.B=VALUE", help="Overrides a setting of the base job."),
+    ] = None,
+    server: Annotated[
+        bool, typer.Option("--server", help="Run on the server at MILLRACE_URL.")
+    ] = False,
+    check: Annotated[bool, typer.Option("--check", help="Only validate the arms.")] = False,
+    keep_models: Annotated[
+        bool, typer.Option("--keep-models", help="Keep each run's model with its results.")
+    ] = False,
+    rollout_replicas: Rollouts = None,
+    teacher_replicas: Teachers = None,
+    learner_ranks: LearnerRanks = None,
+    gpus: Gpus = None,
+) -> None:
+    """Trains each arm of a study with each seed, and reports. The same command resumes it."""
+    from millrace.launch.study import run_study
+
+    wishes = Wishes(rollout_replicas, teacher_replicas, learner_ranks, gpus or ())
+    with _reporting():
+        raise typer.Exit(
+            run_study(file, output, overrides or (), wishes, server, check, keep_models)
+        )
+
+
+@app.command()
+def compare(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Job folders, records or studies.")
+    ],
+    output: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="An .html, .md or .csv; repeatable.", show_default="report.html"
+        ),
+    ] = None,
+    plots: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also writes each plot as SVG.")
+    ] = None,
+    window: Annotated[
+        str | None,
+        typer.Option(metavar="FIRST-LAST", help="Steps to average.", show_default="last quarter"),
+    ] = None,
+) -> None:
+    """Writes one report over several runs. Runs that differ only in their seed are pooled."""
+    from millrace.launch.compare import write_comparison
+
+    with _reporting():
+        write_comparison(folders, output or [Path("report.html")], plots, window)
+
+
+@app.command()
 def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A job folder.")],
     output: Annotated[Path, typer.Option(metavar="DIR")] = Path("model"),

@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from millrace.errors import Refusal
 from millrace.job.folder import Attempt, JobFolder
-from millrace.job.schema import parse_job
+from millrace.job.schema import Job, parse_job
 from millrace.job.storage import Storage
 from millrace.launch.layout import Seat, Wishes, arrange, find_gpus
 from millrace.launch.process import own_secrets, read_settings
@@ -39,13 +40,15 @@ def run_job(
         file = amend_job(folder.written_job().model_dump(mode="json"), overrides, send_models=False)
     else:
         file = load_job(path, overrides, send_models=False)
-        folder = JobFolder(output or _default_output(str(file.settings["name"])))
+        folder = JobFolder(output or default_output(str(file.settings["name"])))
     try:
         state = _run(file, folder, wishes, tracking)
     except KeyboardInterrupt:
         step = max(folder.checkpoints(), default=0)
         say(f"Stopped. The same command goes on from step {step}.", error=True)
         return 130
+    if (folder.path / "report.html").is_file():
+        say(f"The report is in {folder.path / 'report.html'}")
     if state != "done":
         say(f"The logs are in {folder.path / 'logs'}", error=True)
     elif (folder.path / "model").is_dir():
@@ -57,7 +60,7 @@ def evaluate_job(path: Path, output: Path | None, overrides: Sequence[str], wish
     if path.is_dir():
         raise Refusal(f"name a job file, and the model with --set model={path / 'model'}")
     overrides = [*overrides, "train.steps=0", "train.epochs=null"]
-    output = output or _default_output(f"{path.stem}-eval-{time.strftime('%Y%m%d-%H%M%S')}")
+    output = output or default_output(f"{path.stem}-eval-{time.strftime('%Y%m%d-%H%M%S')}")
     if not (status := run_job(path, output, overrides, wishes, Tracking())):
         say(f"The figures are in {output / 'evals.jsonl'}, and some samples beside them.")
     return status
@@ -69,14 +72,14 @@ def keep_up(port: int, storage: Path, wishes: Wishes) -> None:
     seats = arrange(find_gpus(), wishes, [(None, 1)] if wishes.teacher_replicas else [])
     if not (wishes.teacher_replicas or wishes.gpus):
         seats.append(Seat("teacher", seats[1].gpus))
-    with _exclusive(storage), TemporaryDirectory() as private, suppress(KeyboardInterrupt):
+    with exclusive(storage), TemporaryDirectory() as private, suppress(KeyboardInterrupt):
         tokens = settings.token_file or storage / "token"
         if settings.token:
             (tokens := Path(private, "token")).write_text(settings.secret("token"))
         elif not settings.token_file:
             stored(tokens)
         stack = Stack(storage, tokens, port)
-        with _interruptible(stack), stack.running(seats):
+        with interruptible(stack), stack.running(seats):
             say(f"Millrace is up, with its jobs in {storage}. Ctrl-C stops it. To use it:")
             say(f"export MILLRACE_URL={stack.url}")
             if not (settings.token or settings.token_file):
@@ -85,18 +88,26 @@ def keep_up(port: int, storage: Path, wishes: Wishes) -> None:
                 signal.pause()
 
 
-def _default_output(name: str) -> Path:
+def default_output(name: str) -> Path:
     return Path("runs") / re.sub(r"^\.|[^\w.-]", "_", name)
+
+
+def prepare(jobs: Sequence[Job], wishes: Wishes) -> list[Seat]:
+    """Passes the jobs' secrets on to the workers, and returns seats that suit each of the jobs."""
+    teachers = Counter[tuple[str | None, int]]()
+    for job in jobs:
+        os.environ |= {SECRET_PREFIX + n: each for n, each in own_secrets(job.secrets).items()}
+        instances = [t for name, t in job.teachers.items() if job.router.instance(name) == name]
+        teachers |= Counter((t.pool, t.tensor_parallel) for t in instances if job.trains)
+    size = max(job.rollout.tensor_parallel for job in jobs)
+    return arrange(find_gpus(), wishes, list(teachers.elements()), size)
 
 
 def _run(file: JobFile, folder: JobFolder, wishes: Wishes, tracking: Tracking) -> str:
     job = parse_job(file.settings)
     tracking.require_libraries()
-    os.environ |= {SECRET_PREFIX + name: each for name, each in own_secrets(job.secrets).items()}
-    instances = [job.teachers[name] for name in job.teachers if job.router.instance(name) == name]
-    teachers = [(teacher.pool, teacher.tensor_parallel) for teacher in instances if job.trains]
-    seats = arrange(find_gpus(), wishes, teachers, job.rollout.tensor_parallel)
-    with _exclusive(folder.path), TemporaryDirectory(prefix="millrace-") as scratch:
+    seats = prepare([job], wishes)
+    with exclusive(folder.path), TemporaryDirectory(prefix="millrace-") as scratch:
         if resuming := folder.holds_job:
             folder.manifest()  # refuses another format before anything is written
         elif not folder.vacant:
@@ -109,7 +120,7 @@ def _run(file: JobFile, folder: JobFolder, wishes: Wishes, tracking: Tracking) -
         say(f"Starting the services for {folder.path}")
         with (
             _withdrawn(folder),
-            _interruptible(stack),
+            interruptible(stack),
             stack.running(seats),
             Client(stack.url, token, patient=True) as client,
         ):
@@ -123,7 +134,10 @@ def _withdrawn(folder: JobFolder) -> Iterator[None]:
 
     def withdraw() -> None:
         if folder.holds_job and not (status := folder.status()).ended:
-            Attempt(folder).set_status(status.ending("paused"))
+            (attempt := Attempt(folder)).set_status(status := status.ending("paused"))
+            from millrace.report.page import leave_report
+
+            leave_report(attempt, status)
 
     withdraw()
     try:
@@ -133,7 +147,7 @@ def _withdrawn(folder: JobFolder) -> Iterator[None]:
 
 
 @contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
+def exclusive(folder: Path) -> Iterator[None]:
     """Makes the folder, keeps a second launcher out of it, and removes it if it stays empty."""
     made = not folder.exists()
     try:
@@ -154,7 +168,7 @@ def _exclusive(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _interruptible(stack: Stack) -> Iterator[None]:
+def interruptible(stack: Stack) -> Iterator[None]:
     """Any request to stop acts as Ctrl-C. A second skips the checkpoint, not the cleaning up."""
     numbers, first = [signal.SIGINT, signal.SIGTERM], list[float]()
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup

@@ -169,6 +169,7 @@ class Controller:
         journal.set_status(step=step)
         log.info("step %d took %.1f s", step, line["seconds"])
         self._gauges.step(line, batch)
+        self._watch.step(job, line)
         self._skipped = self._skipped + 1 if line["grad_norm"] is None else 0
         if self._skipped == _MAX_SKIPPED_STEPS:
             raise Failure(f"the gradient was not finite in {self._skipped} steps in a row")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import time
 from contextlib import ExitStack, suppress
 from typing import NoReturn
@@ -15,6 +16,7 @@ from millrace.bus.presence import POLL_SECONDS, Presence
 from millrace.bus.streams import delete_all_streams
 from millrace.errors import Failure, Refusal, describe
 from millrace.job.folder import Attempt, Fault, JobFolder, State, Status, Superseded
+from millrace.job.provenance import Provenance, versions
 from millrace.job.storage import Storage
 from millrace.learner.controller import Controller, Interrupted
 from millrace.learner.journal import Journal
@@ -22,6 +24,7 @@ from millrace.learner.lease import Lease
 from millrace.learner.trainers import Trainers
 from millrace.models.device import identify, pick_device
 from millrace.models.ranks import Ranks
+from millrace.report.page import leave_report
 from millrace.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -98,6 +101,9 @@ def _attempt(folder: JobFolder, lease: Lease, settings: Settings, trainers: Trai
             journal = outer.enter_context(Journal(attempt, status))
             step = journal.start.step
             log.info("attempt %d at job %s, from step %d", attempt.number, folder.path.name, step)
+            attempt.write(
+                "provenance.json", _provenance(folder, settings, trainers).model_dump_json()
+            )
             if fault:
                 log.warning("%s", fault.error)
                 journal.set_status(pack_tokens=fault.pack_tokens)
@@ -117,9 +123,22 @@ def _attempt(folder: JobFolder, lease: Lease, settings: Settings, trainers: Trai
                 )
             log.error("%s", reason, exc_info=not isinstance(error, Refusal | Failure))
         log.info("the job is %s", state)
+        status = (journal.status if journal else status).ending(state, reason)
+        if status.ended:
+            leave_report(attempt, status)  # first, so that whoever sees the end finds it
         attempt.reserve(0)
         attempt.clear()
-        attempt.set_status((journal.status if journal else status).ending(state, reason))
+        attempt.set_status(status)
+
+
+def _provenance(folder: JobFolder, settings: Settings, trainers: Trainers) -> Provenance:
+    if pick_device(settings.device, 0).type == "cuda":
+        hardware = f"{trainers.ranks.size} of {torch.cuda.get_device_name()}"
+    else:
+        hardware = f"{os.cpu_count()} {platform.machine()} cores"
+    files = folder.manifest().files
+    inputs = {name: files[name] for name in folder.job().files}
+    return Provenance(versions=versions(), hardware=hardware, inputs=inputs)
 
 
 def _refuse_repeats(status: Status, fault: Fault | None) -> None:

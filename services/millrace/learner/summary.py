@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 from millrace.data.order import Draw
 from millrace.job.schema import Job
 from millrace.learner.batches import Entry, is_flat
 from millrace.learner.lessons import Lesson
 from millrace.objectives.tally import Tally
-from millrace.vocabulary import Group
+from millrace.vocabulary import Fate, Group
 
 Line = dict[str, Any]
 
@@ -41,10 +41,8 @@ def step_metrics(
     line: Line = dict.fromkeys(("reward", "loss", "grad_norm"))
     line |= means
     line |= {key: round(tally.total(key)) for key in ("tokens", "packed_tokens", "skipped_updates")}
-    line |= {
-        f"{fate}_groups": sum(e.fate == fate for e in batch) for fate in ("filtered", "failed")
-    }
-    line["max_staleness"] = max(ages)
+    line |= {f"{fate}_groups": sum(e.fate == fate for e in batch) for fate in get_args(Fate)}
+    line |= {"unscored_samples": round(tally.total("unscored")), "max_staleness": max(ages)}
     if "teacher_kl" in means:
         line["teacher_kl_std"] = tally.std("teacher_kl")
     if job.teachers:

@@ -1,8 +1,11 @@
 """Keeps a running job's status true: its stage, what holds it up, and what slows it most."""
 
+import logging
 import time
 from collections import Counter, deque
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from prometheus_client import Counter as Total
 from prometheus_client import Gauge
@@ -10,10 +13,14 @@ from prometheus_client import Gauge
 from millrace import pulse
 from millrace.bus.board import Heartbeat
 from millrace.job.folder import Superseded
+from millrace.job.schema import Job
+from millrace.job.signal import lack_of_signal
 from millrace.learner.crew import Crew
 from millrace.learner.exchange import Exchange
 from millrace.learner.journal import Journal
 from millrace.vocabulary import ACTING, GENERATING, REWARDING
+
+log = logging.getLogger(__name__)
 
 SECONDS = Total("millrace_step_wait_seconds", "Time that steps spent on each stage", ["stage"])
 BOTTLENECK = Gauge(
@@ -23,6 +30,7 @@ STAGES = ("rollout", "reward", "teacher", "learner")
 PERIOD_SECONDS = 0.2
 _WINDOW_SECONDS = 300
 _IDLE_SHARE = 0.1
+_BARREN_STEPS = 5
 
 
 class Watch:
@@ -35,11 +43,21 @@ class Watch:
         self._patience, self._overlaps = patience, overlaps
         self._recent: deque[str] = deque(maxlen=round(_WINDOW_SECONDS / PERIOD_SECONDS))
         self._beats: set[tuple[str, float]] = set()
+        self._barren = 0  # steps in a row with nothing to learn from
         self.computing = False
         self.enter("starting")
 
     def enter(self, stage: str) -> None:
         self._stage, self._since = stage, time.monotonic()
+
+    def step(self, job: Job, line: Mapping[str, Any]) -> None:
+        """Warns for as long as the last few steps have had nothing to learn from."""
+        lack, steps = lack_of_signal(job, line), min(_BARREN_STEPS, self._journal.status.steps)
+        self._barren = self._barren + 1 if lack else 0
+        warning = f"in the last {steps} steps, {lack}" if self._barren >= steps else None
+        if self._barren == steps:
+            log.warning("%s", warning)
+        self._journal.set_status(warning=warning)
 
     def look(self) -> None:
         lack = self._crew.lack() if self._exchange.waiting or self._stage == "starting" else None

@@ -1,0 +1,1 @@
+"""Reports over one run or many: curves, tables and samples."""

@@ -1,0 +1,1 @@
+"""Studies: the arms of a job, each with several seeds."""
