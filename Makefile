@@ -8,7 +8,9 @@ GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 TORCH := $(if $(GPU),torch==2.14.0,torch==2.13.0)
 WITH_VLLM := dev,vllm
 EXTRAS := $(if $(GPU),$(WITH_VLLM),dev)
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
+.PHONY: test-browser docs
 .PHONY: help install run test test-faults test-install test-deploy test-vllm test-gpu chaos lint format proto bench bench-gpu
 
 help: ## List these targets
@@ -49,6 +51,12 @@ $(VLLM)/installed: pyproject.toml
 	$(VLLM)/bin/uv pip install --quiet --python $(VLLM) --editable '.[vllm]' pytest pytest-timeout
 	touch $@
 
+test-browser: install ## Test the report in Chromium, which apt installs if PATH has none
+	command -v chromium || { $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive \
+		apt-get install -qq --yes --no-install-recommends chromium fonts-liberation; }
+	$(BIN)/pip install --quiet --requirement tests/browser/requirements.txt
+	$(BIN)/pytest tests/browser
+
 test-gpu: install ## Test the CUDA paths; skips without a GPU
 	$(BIN)/pytest tests/gpu
 
@@ -64,6 +72,9 @@ lint: install ## Check style, types and layering
 format: install ## Fix what ruff can
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+docs: install ## Regenerate the settings in docs/job-file.md from the schema
+	$(BIN)/python -m tests.docs.reference
 
 proto: install ## Regenerate the code for proto/
 	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iproto \

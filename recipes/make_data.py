@@ -22,6 +22,14 @@ def larger() -> Rows:
     ]
 
 
+def largest() -> Rows:
+    lists = [random.sample(range(10, 100), 4) for _ in range(512)]
+    return [
+        {"prompt": f"Which is largest: {', '.join(map(str, each))}?", "answer": max(each)}
+        for each in lists
+    ]
+
+
 def addition() -> Rows:
     pairs = random.sample(list(product(range(10), repeat=2)), 100)
     return [{"prompt": f"What is {a} + {b}?", "answer": a + b} for a, b in pairs]
@@ -68,3 +76,4 @@ if __name__ == "__main__":
     write("larger", larger(), held_out=128)
     write("addition", addition(), held_out=20)
     write("last-word", last_word(), held_out=128)
+    write("largest", largest(), held_out=128)

@@ -26,8 +26,11 @@ class Reward(Section):
     model_config = ConfigDict(extra="allow")
     shorthand = "use"
     use: Location
+    """`FILE.py:NAME`, `package.module:NAME` or a built-in. Unknown settings are its options."""
     name: Name | None = None
+    """For its metric, `extra/NAME`; by default the function's."""
     weight: Annotated[float, Field(ge=-1e9, le=1e9)] = 1.0
+    """In the sum."""
 
     @model_validator(mode="after")
     def _callable(self) -> Self:

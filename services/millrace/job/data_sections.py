@@ -29,18 +29,31 @@ Template = Annotated[str, AfterValidator(_template)]
 class Source(Section):
     shorthand = "path"
     path: Annotated[list[Location], one_or_more(Location)] = []
+    """A file, a pattern, or a list of those."""
     hub: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")] | None = None
+    """In place of `path`, a data set that `datasets` loads."""
     config: Name | None = None
+    """Of the hub's data set."""
     split: Name = "train"
+    """Of the hub's data set."""
     revision: Name | None = None
+    """Of the hub's data set."""
     reasoning_gym: Name | None = None
+    """In place of `path`, a task to generate."""
     size: Annotated[int, Field(ge=1, le=10**6)] = 10_000
+    """Rows to generate."""
     seed: NonNegativeInt = 0
+    """For generating them."""
     options: dict[str, Any] = {}
+    """The task's own."""
     agent: Name | None = None
+    """For rows that name none."""
     weight: Annotated[float, Field(ge=1e-6, le=1e9)] | None = None
+    """The source's share of the rows that are drawn."""
     columns: dict[Literal["prompt", "answer", "agent"], Name] = {}
+    """Where a row keeps its `prompt`, `answer` and `agent`. Dots lead into nested fields."""
     template: Template | None = None
+    """In place of `prompt.template`."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -63,19 +76,29 @@ Sources = Annotated[list[Source], one_or_more(Source), Field(min_length=1, max_l
 
 class Prompting(Section):
     system: str | None = None
+    """A system message for rows that have none."""
     template: Template | None = None
+    """Makes the prompt from a row's fields. Write a literal brace twice."""
     template_args: dict[str, Any] = {}
+    """For the chat template, such as `{enable_thinking: false}`."""
 
 
 class EvalSet(Section):
     shorthand = "data"
     data: Sources | None = None
+    """The rows to evaluate."""
     holdout: Count | None = None
+    """In place of `data`, how many training rows to set aside: the same for any `seed`."""
     rows: Count | None = None
+    """Evaluates only that many of `data`, drawn once."""
     samples: GroupSize = 1
+    """Samples a row. pass@k is reported for this k and the powers of two below it."""
     temperature: NonNegativeFloat = 1.0
+    """0 is greedy."""
     max_tokens: Tokens | None = None
+    """By default that of `sampling`."""
     success_threshold: float = 1.0
+    """The reward at which a sample passes."""
 
     def check(self, place: str) -> None:
         if bool(self.data) == bool(self.holdout):
@@ -92,8 +115,11 @@ class Eval(EvalSet):
     """Its own sampling settings are the defaults of its named sets."""
 
     every: Count | None = None
+    """Steps between evaluations."""
     sets: dict[Name, EvalSet] = {}
+    """Further sets. They take `rows` and the sampling settings above as their defaults."""
     keep_best: bool = False
+    """Also keeps the checkpoint with the highest reward on the first set."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

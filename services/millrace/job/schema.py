@@ -26,26 +26,47 @@ class Job(Section):
     """Once validated it is resolved: every default and preset is spelt out."""
 
     name: Name = "job"
+    """A label, by default the file's name. `millrace run` writes to `runs/NAME`."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """For the order of rows and for sampling."""
     model: sections.Model
+    """The model to train."""
     data: data_sections.Sources
+    """The rows to train on: one source, or a list."""
     prompt: data_sections.Prompting = data_sections.Prompting()
+    """How a row becomes a prompt."""
     reward: code_sections.Rewards | None = None
+    """The default for every agent: one, or a list to sum. Optional under `mopd`."""
     include: list[Location] = []
+    """Further files or patterns that the job's code needs."""
     requirements: code_sections.Requirements = []
+    """Packages for the job's code: a list for pip, or a `.txt` file."""
     secrets: code_sections.Secrets = []
+    """Names of variables that the job's code needs."""
     agents: dict[Name, sections.Agent] = {}
+    """What is particular to the rows of each agent."""
     algorithm: sections.AlgorithmSettings = {}
+    """A preset's name, by default `grpo`, or `{name, ...}` with its settings."""
     teachers: dict[Name, sections.Teacher] = {}
+    """For `mopd`, by alias. A group goes to the one named as its agent."""
     default_teacher: str | None = None
+    """The alias for any other agent. A sole teacher is the default."""
     strict: bool = False
+    """Refuses an agent that has no teacher of its name."""
     share_teachers: bool = True
+    """Aliases of one checkpoint share a loaded model."""
     sampling: sections.Sampling = sections.Sampling()
+    """How samples are drawn for training."""
     train: sections.Train = sections.Train()
+    """Batches and the optimizer."""
     eval: Eval | None = None
+    """Evaluations before training, after it, and in between."""
     checkpoint: sections.Checkpoint = sections.Checkpoint()
+    """When checkpoints are written."""
     rollout: sections.Rollout = sections.Rollout()
+    """The rollout workers."""
     keep_samples: Literal["few", "all"] = "few"
+    """`all` writes every sample to `samples.jsonl`."""
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:

@@ -29,7 +29,12 @@ def one_or_more(kind: Any) -> BeforeValidator:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
     shorthand: ClassVar[str | None] = None  # the setting that a bare string stands for
 
     @classmethod

@@ -1,0 +1,30 @@
+"""A local study that is stopped part of the way."""
+
+import json
+import signal
+import subprocess
+
+from tests.support import read_lines
+from tests.system.conftest import MILLRACE, millrace
+
+
+def test_a_study_picks_up_in_the_run_that_was_interrupted(job_file, tmp_path):
+    arms = {"first": {}, "second": {"model": {"path": "arm:first"}, "train": {"steps": 60}}}
+    study = {"base": job_file(train={"steps": 2}).name, "arms": arms, "seeds": [0]}
+    (tmp_path / "study.json").write_text(json.dumps(study))
+    arguments = ["study", tmp_path / "study.json", "--output", out := tmp_path / "out"]
+    with subprocess.Popen([MILLRACE, *arguments], stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if line.startswith("step  3/60"))
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=120)
+    assert process.returncode == 130
+    done = millrace(*arguments)
+    assert (done.returncode, "== first" in done.stdout) == (0, False), done.stderr
+    assert (
+        "from step 0"
+        not in (out / "second/seed-0/logs/learner.log").read_text().split("attempt")[-1]
+    )
+    assert [line["step"] for line in read_lines(out / "second/seed-0/metrics.jsonl")] == [
+        *range(1, 61)
+    ]
+    assert not (out / ".work").exists()
