@@ -20,6 +20,7 @@ COMMANDS = typer.main.get_command(app).commands
 
 def snippets(language):
     found = [(page, block) for page in PAGES for block in blocks(page, language)]
+    found = [(page, block) for page, block in found if "seriesQuery" not in block]  # not ours
     return pytest.mark.parametrize("block", [pytest.param(b, id=page.name) for page, b in found])
 
 

@@ -1,6 +1,7 @@
-"""A local study that is stopped part of the way."""
+"""A local study that is stopped part of the way, or extended."""
 
 import json
+import re
 import signal
 import subprocess
 
@@ -28,3 +29,17 @@ def test_a_study_picks_up_in_the_run_that_was_interrupted(job_file, tmp_path):
         *range(1, 61)
     ]
     assert not (out / ".work").exists()
+
+
+def test_a_run_is_repeated_when_a_new_arm_needs_its_model(job_file, tmp_path):
+    def runs_of(arms):
+        study = {"base": job_file(train={"steps": 1}).name, "arms": arms, "seeds": [0]}
+        (tmp_path / "s.json").write_text(json.dumps(study))
+        done = millrace("study", "s.json", "--keep-models", cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        return re.findall(r"^== (\w+)", done.stdout, re.MULTILINE)
+
+    arms = {"first": {}, "other": {"algorithm": "rloo"}}
+    assert runs_of(arms) == ["first", "other"]
+    assert runs_of(arms | {"new": {"model": "arm:first"}}) == ["first", "new"]
+    assert (tmp_path / "runs/s/new/seed-0/model/model.safetensors").is_file()

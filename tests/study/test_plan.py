@@ -71,7 +71,7 @@ def test_a_change_of_data_reaches_the_runs_that_depend_on_it(study_file, tmp_pat
         ("other.jsonl", "absent.jsonl", "arm second: the job names absent.jsonl"),
         ("arm:first", "arm:second", "arm second: arm:second must name an arm that trains"),
         ("first:\n", "first: {seed: 1}\n", "arms.first.seed: is set by the study"),
-        ("second:", "First:", "would share a folder with first"),
+        ("second:", "First:", "would clash with first"),
         ("seeds: [3, 4]", "window: [5, 10]", "arm first: has 9 steps, but the window ends at 10"),
         ("first:\n", "first: [\n", "study.yaml, line"),
     ],

@@ -53,13 +53,6 @@ def test_a_study_on_a_server_hands_models_on_and_leaves_only_records(
     kept = shutil.copytree(out, tmp_path / "kept", ignore=shutil.ignore_patterns("logs", "*.html"))
     assert command("compare", kept).exit_code == 0
     assert (tmp_path / "report.html").read_text() == (out / "report.html").read_text()
-    shutil.rmtree(out / "pupil/seed-2")
-    again = command("study", path, "--server", "--keep-models").stdout
-    assert [line.split()[1] for line in again.splitlines() if line[:2] == "=="] == [
-        "expert/seed-2:",
-        "pupil/seed-2:",
-    ]
-    assert (out / "pupil/seed-2/model/model.safetensors").is_file()
 
 
 def test_no_arm_runs_unless_all_are_valid(server, command, study_file, tmp_path):

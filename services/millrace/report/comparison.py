@@ -100,7 +100,8 @@ def compare(
     finished = (run.steps for run in runs if run.steps and run.status.state == "done")
     last = min(finished, default=max(run.steps for run in runs))
     window = window or (index and index.window) or Window(last - quarter(last) + 1, last)
-    title = index.name if index else ", ".join(names) if len(names) < 5 else f"{len(runs)} runs"
+    title = ", ".join(names)
+    title = index.name if index else title if len(names) == 1 or len(title) < 60 else "Comparison"
     return Comparison(title, arms, window, index.command if index else None, missing)
 
 

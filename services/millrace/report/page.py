@@ -42,8 +42,7 @@ class Report:
         return (
             f"Means over steps {window.first} to {window.last}{pooled * (seeds != [1])}. "
             "Evaluations are before the first step and at the end of the run. "
-            f"The drift is from steps {early.first} to {early.last} until steps {late.first} to "
-            f"{late.last}."
+            f"The drift compares steps {late.first} to {late.last} with steps 1 to {early.last}."
         )
 
     @cached_property
@@ -80,7 +79,7 @@ class Report:
 
     @property
     def _legend(self) -> str:
-        return self.caption + " The rows from Steps on are totals of a run."
+        return self.caption + " From the row Steps on, figures are totals of a run."
 
 
 def job_report(path: Path, status: Status | None = None) -> str:
@@ -96,7 +95,7 @@ def leave_report(attempt: Attempt, status: Status) -> None:
 
 
 def slug(name: str) -> str:
-    return re.sub(r"[^\w.]+", "-", name, flags=re.ASCII).strip("-.")[:60] or "run"
+    return re.sub(r"[^\w.]+", "-", name).strip("-.")[:60] or "run"
 
 
 def _job_file(arm: Arm) -> str:

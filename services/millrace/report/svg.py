@@ -1,7 +1,8 @@
 """A plot as SVG. leather draws one in milliseconds, so the learner can do so between two jobs."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from decimal import Decimal
+from functools import lru_cache, partial
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -12,14 +13,14 @@ from millrace.report.curves import Curve, Plot
 from millrace.report.run import Values
 from millrace.report.text import one_line
 
-_WIDTH, _HEIGHT, _FEW_POINTS, _LARGEST = 460, 290, 15, 1e15
+_WIDTH, _HEIGHT, _FEW_POINTS, _LARGEST = 460, 280, 15, 1e15
 _FONT, _INK = "Helvetica, Arial, sans-serif", "#222"
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Dashes do that in print.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("none", "7 2", "2 2", "8 2 2 2")
 
-leather.theme.background_color, leather.theme.margin = "#fff", 0.04
-leather.theme.tick_color, leather.theme.axis_title_gap = "#e8e8e8", 8
+leather.theme.background_color, leather.theme.margin = "#fff", 0.03
+leather.theme.tick_color, leather.theme.axis_title_gap = "#e8e8e8", 13
 leather.theme.label_color = leather.theme.axis_title_color = _INK
 leather.theme.tick_font_family = leather.theme.axis_title_font_family = _FONT
 leather.theme.tick_font_size = leather.theme.axis_title_font_size = 13
@@ -31,10 +32,10 @@ def draw(plot: Plot) -> str:
     right = max(4.0 if plot.x_title == "Step" else 0.0, *(curve.x.max() for curve in curves))
     edges = np.concatenate([curve.mean + k * curve.spread for curve in curves for k in (-1, 1)])
     low, high = np.clip([edges.min(), edges.max()], -_LARGEST, _LARGEST)
-    chart.set_x_scale(_scale(0, right))
-    chart.set_y_scale(_scale(low, high))
-    chart.add_x_axis(tick_formatter=_tick, name=plot.x_title)
-    chart.add_y_axis(tick_formatter=_tick, name=one_line(plot.y_title, 36))
+    chart.set_x_scale(across := _scale(0, right))
+    chart.set_y_scale(up := _scale(low, high))
+    chart.add_x_axis(tick_formatter=partial(_tick, across), name=plot.x_title)
+    chart.add_y_axis(tick_formatter=partial(_tick, up), name=one_line(plot.y_title, 36))
     chart.add_series(leather.Series([(0, float(low))]), _Bands(curves))
     legend, height = _legend(curves)
     root = Element("svg", xmlns="http://www.w3.org/2000/svg", role="img", width=str(_WIDTH))
@@ -47,9 +48,10 @@ def draw(plot: Plot) -> str:
 
 def _legend(curves: Sequence[Curve]) -> tuple[Element, int]:
     """Under the plot, and the height of both."""
-    group, x, y = Element("g", {"font-family": _FONT, "font-size": "13", "fill": _INK}), 24, _HEIGHT
+    group = Element("g", {"font-family": _FONT, "font-size": "13", "fill": _INK})
+    x, y = 24, _HEIGHT + 8
     for curve in curves:
-        width = 42 + 7 * len(label := one_line(curve.label, 50))
+        width = 48 + 7 * len(label := one_line(curve.label, 50))
         if x + width > _WIDTH and x > 24:
             x, y = 24, y + 18
         SubElement(group, "polyline", _stroke(curve), points=f"{x},{y - 4} {x + 24},{y - 4}")
@@ -71,8 +73,13 @@ def _scale(low: float, high: float) -> Any:
     return leather.Linear(float(low - flat * room * bool(low)), float(high + flat * room))
 
 
-def _tick(value: Any, *_: int) -> str:
-    return f"{float(value) + 0:g}"
+def _tick(scale: Any, value: Decimal, *_: int) -> str:
+    """All ticks of an axis have the same number of decimals."""
+    first, second = scale.ticks()[:2]
+    places = max(0, -(second - first).normalize().as_tuple().exponent)
+    return (
+        f"{float(value):z,.{places}f}" if places < 6 and abs(value) < 1e7 else f"{float(value):zg}"
+    )
 
 
 class _Bands(leather.Line):

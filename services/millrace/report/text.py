@@ -11,7 +11,7 @@ from tabulate import tabulate
 from millrace.report.table import Figure, Row
 from millrace_client.terminal import plain
 
-MISSING = "\N{EN DASH}"
+_SMALL, _LARGE = 1e-3, 1e12
 
 
 def shortened(text: str, limit: int) -> str:
@@ -28,17 +28,17 @@ def one_line(text: str, limit: int = 2000) -> str:
 def cell(figure: Figure | None) -> str:
     """The mean to three significant digits, and the spread to the same decimal place."""
     if figure is None:
-        return MISSING
+        return "\N{EN DASH}"
     mean, spread, _ = figure
-    shown = [mean] if spread is None or spread == mean == 0 else [mean, spread]
-    if not any(value % 1 for value in shown) and (not spread or mean > 100) and abs(mean) > 1:
-        shown = [value for value in shown if value]
-    elif 0 < (size := max(map(abs, shown))) < 1e-3 or size > 1e12:
-        return " ± ".join(f"{value:.{2 - index}e}" for index, value in enumerate(shown))
-    elif size:
-        places = max(0, 2 - math.floor(math.log10(size)), 3 * (size == 1))
-        return " ± ".join(f"{value:z,.{places}f}" for value in shown)
-    return " ± ".join(f"{value:z,.0f}" for value in shown)
+    if not spread and not mean % 1 and mean != 1 and abs(mean) < _LARGE:  # a count
+        return f"{mean:z,.0f}"
+    shown = [mean] if spread is None else [mean, spread]
+    power = math.floor(math.log10(size := max(map(abs, shown))))
+    if not _SMALL <= size < _LARGE:
+        digits = " ± ".join(f"{value / 10.0**power:z.2f}" for value in shown)
+        return f"{digits}e{power}" if spread is None else f"({digits})e{power}"
+    places = 3 if size == 1 else max(0, 2 - power)
+    return " ± ".join(f"{value:z,.{places}f}" for value in shown)
 
 
 def as_plain(labels: Sequence[str], rows: Sequence[Row]) -> str:

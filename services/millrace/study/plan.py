@@ -49,12 +49,12 @@ class StudyFile(Section):
             raise ValueError("seeds: one stands twice")
         if self.window and self.window[0] > self.window[1]:
             raise ValueError("window: give the first step, and then the last")
-        folders: dict[str, str] = {}
+        folders = dict.fromkeys(("study.json", "report.html", "table.md", "table.csv"), "a file")
         for name, arm in self.arms.items():
             for key in arm.keys() & {"name", "seed"}:
                 raise ValueError(f"arms.{name}.{key}: is set by the study")
             if (other := folders.setdefault(slug(name).lower(), name)) != name:
-                raise ValueError(f"arms.{name}: would share a folder with {other}; rename one")
+                raise ValueError(f"arms.{name}: its folder would clash with {other}; rename it")
         return self
 
 
