@@ -1,4 +1,4 @@
-# sdpo-arithmetic.yaml for two CPU cores: short sums, whose last number counts as the answer.
+# sdpo-arithmetic.yaml for two CPU cores: short sums, scored by the last result that is stated.
 base:
   extends: base.yaml
   data:
@@ -6,11 +6,11 @@ base:
       size: 1000
       options: {max_terms: 2, max_digits: 2, operators: ["+", "-"],
                 allow_parentheses: false, allow_negation: false}
-  prompt: {template: "{prompt} Answer with one short equation."}
-  reward: {use: regex, pattern: '-?\d+'}
+  prompt: {template: "{metadata.expression} ="}
+  reward: {use: regex, pattern: '(?:=|is|equals) (-?\d+)'}
   sampling: {max_tokens: 16}
-  train: {steps: 20}
-  eval: {data: null, holdout: 128, every: 10}
+  train: {steps: 18}
+  eval: {data: null, holdout: 128, every: 9}
 arms:
   grpo: {algorithm: grpo}
   sdpo hybrid: {algorithm: {name: sdpo, form: hybrid}}

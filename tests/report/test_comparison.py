@@ -94,9 +94,9 @@ def test_what_was_lost_is_counted_and_a_failed_seed_is_named(tmp_path):
     assert counts == [2, 48, 10]
     assert figures_of(both)["Reward"] == alone["Reward"]
     assert both.cautions == [
-        "grpo with seed 0 had a loss or gradient that was not finite in 2 of 20 steps.",
-        "grpo with seed 1 failed at step 4 of 20.",
-        "grpo with seed 1 did not reach step 20, and is left out of the results.",
+        "grpo (seed 0) had a loss or gradient that was not finite in 2 of 20 steps.",
+        "grpo (seed 1) failed at step 4 of 20.",
+        "grpo (seed 1) did not reach step 20, and is left out of the results.",
     ]
 
 

@@ -70,7 +70,7 @@ def test_a_failed_run_is_reported_and_the_study_goes_on(server, command, study_f
     assert "warning: in the last 2 steps, no sample succeeded" in done.stderr
     assert "no success to learn from" in (out / "flat/seed-0/logs/learner.log").read_text()
     assert "KeyError" in (out / "bad/seed-0/report.html").read_text()
-    said = ("have no record: next/seed-0", "bad with seed 0 failed", "no success to learn from")
+    said = ("have no record: next/seed-0", "bad (seed 0) failed", "no success to learn from")
     assert [text for text in said if text not in (out / "report.html").read_text()] == []
 
 

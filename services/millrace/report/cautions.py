@@ -22,11 +22,13 @@ def cautions(comparison: Comparison, rows: Sequence[Row]) -> list[str]:
         comparison.missing
     )
     for arm in comparison.arms:
+        seeds: dict[str, list[str]] = {}
         for run in arm.runs:
-            name = (
-                f"{arm.label} with seed {run.job.seed}" if len(comparison.runs) > 1 else "The job"
-            )
-            found += (f"{name} {text}" for text in _about_run(run, comparison.window.last))
+            for text in _about_run(run, comparison.window.last):
+                seeds.setdefault(text, []).append(str(run.job.seed))
+        for text, each in seeds.items():
+            name = f"{arm.label} (seed{'s' * (len(each) > 1)} {', '.join(each)})"
+            found.append(f"{name if len(comparison.runs) > 1 else 'The job'} {text}")
         if len({run.job.seed for run in arm.runs}) < len(arm.runs):
             found.append(f"Runs of {arm.label} share a seed, so their spread is too small.")
     if len(comparison.arms) > 1:

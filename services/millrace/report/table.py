@@ -83,7 +83,7 @@ def totals(comparison: Comparison) -> list[Row]:
     """Over all steps of all runs, for each run."""
     rows = [_row(comparison, "Steps", lambda run: run.steps)]
     rows += [_row(comparison, title, partial(_total, key)) for key, title in _TOTALS.items()]
-    rows.append(_row(comparison, "Steps with nothing to learn from", lambda run: run.lacks.total()))
+    rows.append(_row(comparison, "Steps without signal", lambda run: run.lacks.total()))
     return [row for row in rows if any(row.figures)]
 
 

@@ -26,7 +26,6 @@ class Runner:
         for number, trial in enumerate(self.study.trials, 1):
             if trial.key not in wanted:
                 continue
-            self._tidy()
             say(f"== {trial.key}: run {number} of {len(self.study.trials)}")
             if lacking := [each.key for each in trial.needs.values() if each.key in failed]:
                 say(f"passed over, since it needs the model of {lacking[0]}", error=True)
@@ -53,6 +52,7 @@ class Runner:
                 client.submit(trial.using(models), job_id, progress=progress)
         elif job.state in ("paused", "cancelled"):
             client.resume(job_id)
+        self._tidy()  # only now, so that uploads stay in use and are not sent again
         job = watch(client, job_id, Tracking())
         if job.state in ("paused", "cancelled"):
             raise Failure(f"{trial.key} was {job.state}. The same command resumes it.")
