@@ -8,6 +8,7 @@ from millrace.report.comparison import Window, compare_folders
 from millrace.report.curves import MAX_POINTS, plots
 from millrace.report.page import Report
 from tests.records import arm, record
+from tests.support import write_lines
 
 
 def report_of(folders, window=None):
@@ -127,3 +128,12 @@ def test_a_long_run_makes_a_small_page(tmp_path):
 def test_a_flat_tiny_huge_or_absent_reward_is_drawn(tmp_path, value):
     report = report_of([record(tmp_path / "a", steps=1, metrics=lambda _: {"reward": value})])
     assert ("Reward by step" in report.html()) == (value is not None)
+
+
+def test_an_episode_is_shown_turn_by_turn(tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "multiply"}]}
+    turns = [{"role": "user", "content": "2 x 3?"}, call, {"role": "tool", "content": "<6>"}]
+    line = {"step": 1, "agent": "sums", "reward": None, "sequences": [turns]}
+    write_lines(record(tmp_path / "a") / "samples.jsonl", [line])
+    page = report_of([tmp_path / "a"]).html()
+    assert page.index("user: 2 x 3?") < page.index("multiply") < page.index("tool: &lt;6&gt;")

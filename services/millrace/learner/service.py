@@ -88,6 +88,7 @@ def _attempt(folder: JobFolder, lease: Lease, settings: Settings, trainers: Trai
     attempt = Attempt(folder)
     # Read behind the fence, where nothing but a cancellation or a pause can change it.
     if (status := folder.status()).ended:
+        leave_report(attempt, status)  # this attempt may have fenced off the api's
         return
     attempt.reserve(_RESERVE_BYTES)
     logs.context.update(job=folder.path.name)
