@@ -26,26 +26,47 @@ class Job(Section):
     """Once validated it is resolved: every default and preset is spelt out."""
 
     name: Name = "job"
+    """A label, by default the file's name. `millrace run` writes to `runs/NAME`."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """For the order of rows and for sampling."""
     model: sections.Model
+    """The model to train."""
     data: data_sections.Sources
+    """The rows to train on: one source, or a list."""
     prompt: data_sections.Prompting = data_sections.Prompting()
+    """How a row becomes a prompt."""
     reward: code_sections.Rewards | None = None
+    """The default for every agent: one, or a list to sum. Optional under `mopd`."""
     include: list[Location] = []
+    """Further files or patterns that the job's code needs."""
     requirements: code_sections.Requirements = []
+    """Packages for the job's code: a list for pip, or a `.txt` file."""
     secrets: code_sections.Secrets = []
+    """Names of variables that the job's code needs."""
     agents: dict[Name, sections.Agent] = {}
+    """What is particular to the rows of each agent."""
     algorithm: sections.AlgorithmSettings = {}
+    """A preset's name, by default `grpo`, or `{name, ...}` with its settings."""
     teachers: dict[Name, sections.Teacher] = {}
+    """For `mopd`, by alias. A group goes to the one named as its agent."""
     default_teacher: str | None = None
+    """The alias for any other agent. A sole teacher is the default."""
     strict: bool = False
+    """Refuses an agent that has no teacher of its name."""
     share_teachers: bool = True
+    """Aliases of one checkpoint share a loaded model."""
     sampling: sections.Sampling = sections.Sampling()
+    """How samples are drawn for training."""
     train: sections.Train = sections.Train()
+    """Batches and the optimizer."""
     eval: Eval | None = None
+    """Evaluations before training, after it, and in between."""
     checkpoint: sections.Checkpoint = sections.Checkpoint()
+    """When checkpoints are written."""
     rollout: sections.Rollout = sections.Rollout()
+    """The rollout workers."""
     keep_samples: Literal["few", "all"] = "few"
+    """`all` writes every sample to `samples.jsonl`."""
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
@@ -177,7 +198,7 @@ class Job(Section):
                 )
             )
         except ValidationError as error:
-            faults = list(_explain(error, [field.name for field in fields(Algorithm)]))
+            faults = list(explain(error, [field.name for field in fields(Algorithm)]))
         except ValueError as error:
             faults = [str(error)]
         if faults:
@@ -192,7 +213,7 @@ def parse_job(settings: object) -> Job:
         found = [*vars(sections).values(), *vars(data_sections).values()]
         models = [Job, *(each for each in found if hasattr(each, "model_fields"))]
         known = [name for model in models for name in model.model_fields]
-        raise Refusal("\n".join(_explain(error, known, settings))) from None
+        raise Refusal("\n".join(explain(error, known, settings))) from None
 
 
 def _as_written(path: Sequence[str | int], given: Any) -> Iterator[str]:
@@ -207,7 +228,7 @@ def _as_written(path: Sequence[str | int], given: Any) -> Iterator[str]:
         yield str(part)
 
 
-def _explain(error: ValidationError, known: list[str], given: object = None) -> Iterator[str]:
+def explain(error: ValidationError, known: list[str], given: object = None) -> Iterator[str]:
     for fault in error.errors():
         place = ".".join(_as_written(fault["loc"], given))
         if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
