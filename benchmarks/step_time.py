@@ -1,68 +1,34 @@
-"""Times a training step of Millrace and of TRL, in turn, on each workload.
+"""Times a training step of Millrace and of TRL, in turn: on each workload, and with each feature."""
 
-Each workload's result goes to benchmarks/results/, and the table of all stored ones is printed.
-"""
+from functools import partial
 
-import argparse
-import statistics
-import subprocess
-from pathlib import Path
-
-import torch
-
+import runs
 import workloads
-from runs import HERE, load, measure, store, time_millrace
 
 # TRL's fastest micro-batch for each workload; docs/performance.md has the search.
-MICRO_BATCH = {"short": 16, "reasoning": 2, "document": 1}
-PEER_STEPS = 5
+MICRO_BATCH = {"short": 16, "reasoning": 2, "document": 1, "story": 2, "pairs": 16, "turns": 4}
+READER = {"environment": f"{runs.HERE / 'workloads.py'}:Reader", "max_turns": workloads.TURNS}
+FEATURES = {
+    "lora": {"model": {"path": workloads.MODEL, "lora": {"rank": workloads.LORA_RANK}}},
+    "kl": {"algorithm": {"name": "grpo", "kl": {"coef": workloads.KL_COEF}}},
+    "teacher": {"algorithm": "mopd", "teachers": {"only": workloads.TEACHER}},
+    "sdpo": {
+        "algorithm": {"name": "sdpo", "form": "paper", "success_threshold": workloads.SUCCESS}
+    },
+    "turns": {"reward": None, "agents": {"default": READER}},
+}
 
 
-def peer(python: Path, name: str, rows: Path, work: Path) -> dict[str, float]:
-    precision = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
-    command = [python, HERE / "peer.py", name, rows, work / "peer", "--steps", PEER_STEPS]
-    command += ["--micro-batch", MICRO_BATCH[name], "--precision", precision]
-    return measure(command, work / "peer", slice(1, None))
-
-
-def table() -> str:
-    lines = [
-        "| Workload | Tokens a step, ours / TRL | Ours | TRL | Ratio | Peak memory | Start-up |",
-        "|---|---|---|---|---|---|---|",
-    ]
-    for name in workloads.WORKLOADS:
-        if not (stored := load(name)):
-            continue
-        a, b = (
-            {key: statistics.fmean(run[key] for run in runs) for key in runs[0]}
-            for runs in (stored["millrace"], stored["trl"])
-        )
-        lines.append(
-            f"| {name} | {a['tokens']:,.0f} / {b['tokens']:,.0f} | {a['seconds']:.2f} s "
-            f"| {b['seconds']:.1f} s | {b['seconds'] / a['seconds']:.1f}x "
-            f"| {a['peak_gb']:.1f} / {b['peak_gb']:.1f} GB | {a['start_seconds']:.0f} s |"
-        )
-    return "\n".join(lines)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(workloads.WORKLOADS)}")
-    parser.add_argument("--peer", type=Path, required=True, help="the Python that has TRL")
-    parser.add_argument("--rounds", type=int, default=1)
-    args = parser.parse_args()
-    for name in args.names or workloads.WORKLOADS:
-        (work := HERE / "work" / name).mkdir(parents=True, exist_ok=True)
-        rows = work / "rows.jsonl"
-        subprocess.run([args.peer, HERE / "workloads.py", name, rows], check=True)
-        result = {"millrace": [], "trl": []}
-        for _ in range(args.rounds):
-            result["millrace"].append(time_millrace(workloads.WORKLOADS[name], rows, work))
-            result["trl"].append(peer(args.peer, name, rows, work))
-        store(name, result)
-        print(f"{name} is measured", flush=True)
-    print(table())
+def compare(name: str) -> dict:
+    """A feature without a workload of its own runs on the short one."""
+    base, work = name if name in workloads.WORKLOADS else "short", runs.work_folder(name)
+    workloads.write_rows(workload := workloads.WORKLOADS[base], rows := work / "rows.jsonl")
+    ours = runs.time_millrace(workload, rows, work, **FEATURES.get(name, {}))
+    command = [*runs.PEER, base, rows, work / "peer", "--micro-batch", MICRO_BATCH[base]]
+    command += ["--feature", name] * (name in FEATURES)
+    theirs = runs.measure(command, work / "peer", slice(1, None))
+    return {"ratio": theirs["seconds"] / ours["seconds"], "millrace": ours, "trl": theirs}
 
 
 if __name__ == "__main__":
-    main()
+    runs.run_rows({name: partial(compare, name) for name in (*workloads.WORKLOADS, *FEATURES)})

@@ -1,8 +1,7 @@
-"""The workloads that both sides train. Run as a script to write the rows of one."""
+"""The workloads that both sides train."""
 
 import json
 import random
-import sys
 import time
 import zlib
 from collections.abc import Callable
@@ -11,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LEARNING_RATE = 1e-6
-GROUP_SIZE = 8
+LORA_RANK, KL_COEF, TURNS = 16, 0.01, 3
+SUCCESS = 0.5  # for SDPO; the checksum is below 1, so that no sample would otherwise have a teacher
 ROWS = 128
 
 
@@ -50,6 +51,13 @@ def reasoning() -> list[str]:
     return [problem["question"] for problem in problems]
 
 
+def story() -> list[str]:
+    heroes = ["miller", "barge", "heron", "lock-keeper", "otter", "smith", "pedlar", "mule"]
+    return [
+        "Tell a long story of a {} and a {}.".format(*random.sample(heroes, 2)) for _ in range(ROWS)
+    ]
+
+
 def document() -> list[str]:
     goods = ["flour", "barley", "timber", "wool", "salt", "copper", "linen", "apples"]
     towns = ["Ashford", "Brill", "Colne", "Denby", "Elmet", "Frome", "Goole", "Hythe"]
@@ -71,6 +79,7 @@ class Workload:
     questions: Callable[[], list[str]]
     groups: int
     max_tokens: int
+    group_size: int = 8
 
 
 WORKLOADS = {
@@ -82,6 +91,10 @@ WORKLOADS = {
         max_tokens=96,
     ),
     "document": Workload("Answer from the log below.", document, groups=2, max_tokens=32),
+    # Two on which there is little to share.
+    "story": Workload("Write at length.", story, groups=1, max_tokens=192),
+    "pairs": Workload("Answer very briefly.", short, groups=24, max_tokens=12, group_size=2),
+    "turns": Workload("Answer very briefly.", short, groups=2, max_tokens=8),
 }
 
 
@@ -90,7 +103,3 @@ def write_rows(workload: Workload, path: Path) -> None:
     system = {"role": "system", "content": workload.system}
     rows = [{"prompt": [system, {"role": "user", "content": q}]} for q in workload.questions()]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-if __name__ == "__main__":
-    write_rows(WORKLOADS[sys.argv[1]], Path(sys.argv[2]))

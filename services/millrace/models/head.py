@@ -36,7 +36,8 @@ class Head:
 
     def logprobs(self, hidden: Tensor, rows: Tensor, tokens: Tensor, temperature: float) -> Tensor:
         """Entries [T] of `log_softmax`, without its table. They are sorted by row, and distinct."""
-        found: Tensor = _Entries.apply(self(hidden), rows, tokens, temperature)
+        entries: Any = _Entries
+        found: Tensor = entries.apply(self(hidden), rows, tokens, temperature)
         return found
 
 

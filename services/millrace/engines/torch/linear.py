@@ -22,7 +22,7 @@ class PackedLinears:
             for name, layer in model.named_modules()
             if usable and type(layer) is nn.Linear and native.get(layer.weight.dtype)
         }
-        uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+        uses = Counter[Tensor](p for _, p in model.named_parameters(remove_duplicate=False))
         # Recurrent layers read the weights of their linear ones; tied ones are embeddings too.
         self._sole = {
             n for n, each in self._layers.items() if policy.packs and uses[each.weight] == 1
