@@ -1,7 +1,8 @@
-"""What slow rewards, further turns and large data cost, through the commands that users call."""
+"""What slow rewards, further turns and teachers, and large data cost, as users call them."""
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import time
 import runs
 import workloads
 
-WORK = runs.HERE / "work" / "features"
+WORK = runs.work_folder("features")
 
 
 def slow_reward() -> dict:
@@ -28,7 +29,7 @@ def turns() -> dict:
     """Sixteen episodes a step, synchronously, so that generation can be told from training."""
     workloads.write_rows(short := workloads.WORKLOADS["short"], rows := WORK / "rows.jsonl")
     found = {}
-    for count in (1, 2, 4, 8):
+    for count in (2, 8):
         agent = {"environment": f"{runs.HERE / 'workloads.py'}:Reader", "max_turns": count}
         job = runs.job_for(short, rows) | {"reward": None, "agents": {"default": agent}}
         job["sampling"] = {"group_size": 8, "max_tokens": 8}
@@ -41,6 +42,14 @@ def turns() -> dict:
         keys = ("tokens", "packed_tokens", "seconds", "train_seconds")
         found[count] = {key: statistics.fmean(step[key] for step in steps) for key in keys}
     return found
+
+
+def teachers() -> dict:
+    """The short workload, with its rows divided between the larger model and the student's own."""
+    workloads.write_rows(short := workloads.WORKLOADS["short"], rows := WORK / "rows.jsonl")
+    paths = {"larger": workloads.TEACHER, "own": workloads.MODEL}
+    data = [{"path": str(shutil.copy(rows, WORK / f"{a}.jsonl")), "agent": a} for a in paths]
+    return runs.time_millrace(short, rows, WORK, data=data, algorithm="mopd", teachers=paths)
 
 
 def check() -> dict:
@@ -67,8 +76,6 @@ def check() -> dict:
 
 
 if __name__ == "__main__":
-    WORK.mkdir(parents=True, exist_ok=True)
-    rows = {"slow-reward": slow_reward, "turns": turns, "check": check}
-    for name in sys.argv[1:] or rows:
-        runs.store(name, result := rows[name]())
-        print(name, json.dumps(result, indent=2))
+    runs.run_rows(
+        {"slow-reward": slow_reward, "more-turns": turns, "teachers": teachers, "check": check}
+    )

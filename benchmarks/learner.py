@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "services"))
 
+from millrace.heap import keep_freed_memory
 from millrace.learner.lessons import Lesson
 from millrace.learner.trainer import Trainer, TrainerSettings
 from millrace.models.device import pick_device
@@ -62,6 +63,7 @@ def main() -> None:
     if args.device == "cuda" and not torch.cuda.is_available():
         print("skipped: there is no GPU")
         return
+    keep_freed_memory(args.device)
     device, cuda = pick_device(args.device), args.device == "cuda"
     room = torch.cuda.get_device_properties(device).total_memory * 0.6 if cuda else 2**31
     lessons = batch(args.pack, args.length, args.vocabulary)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import workloads
 from millrace.job.algorithms import PRESETS
-from runs import HERE, load, read_lines, store, time_millrace, train
+from runs import HERE, load, read_lines, store, time_millrace, train, work_folder
 
 RECIPES = HERE.parent / "recipes"
-TEACHERS = {"general": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+TEACHERS = {"general": workloads.TEACHER}
 ALGORITHMS = {name: {"name": name} for name in PRESETS}
 ALGORITHMS["sdpo-paper"] = {"name": "sdpo", "form": "paper"}
 
@@ -21,8 +21,7 @@ def speed(algorithm: dict[str, object], work: Path) -> dict[str, float]:
     workload = workloads.WORKLOADS["short"]
     workloads.write_rows(workload, rows := work / "rows.jsonl")
     if algorithm["name"] == "sdpo":
-        # The checksum reward is below 1, so that no sample would otherwise have a teacher.
-        algorithm = algorithm | {"success_threshold": 0.5}
+        algorithm = algorithm | {"success_threshold": workloads.SUCCESS}
     teachers = TEACHERS if algorithm["name"] == "mopd" else {}
     return time_millrace(workload, rows, work, algorithm=algorithm, teachers=teachers)
 
@@ -45,7 +44,7 @@ def main() -> None:
     parser.add_argument("what", choices=["speed", "learning"])
     parser.add_argument("names", nargs="*", help=f"of {', '.join(ALGORITHMS)}")
     args = parser.parse_args()
-    (work := HERE / "work" / "presets").mkdir(parents=True, exist_ok=True)
+    work = work_folder("presets")
     results = load(stored := f"presets-{args.what}")
     for name in args.names or ALGORITHMS:
         results[name] = (speed if args.what == "speed" else learning)(ALGORITHMS[name], work)

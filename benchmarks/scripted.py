@@ -3,6 +3,9 @@
 Run as `scripted.py SERVICE`. Each such process counts as a device of its own.
 """
 
+import gc
+import heapq
+import importlib
 import json
 import os
 import sys
@@ -11,7 +14,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from millrace.heap import keep_freed_memory
 from millrace.launch.layout import Seat
 from millrace.launch.secrets import stored
 from millrace.launch.stack import Stack
@@ -26,7 +31,8 @@ class Script:
 
     median_tokens: int = 8
     spread: float = 0.0
-    decode_seconds: float = 0.0  # for one token of every sample in flight
+    slots: int = 2**12  # samples that a worker decodes at a time
+    decode_seconds: float = 0.0  # for one token of each of them
     train_seconds: float = 0.0  # a token
     score_seconds: float = 0.0  # a token
 
@@ -42,6 +48,11 @@ class Bench:
         (self.folder / "job.json").write_text(json.dumps(job | settings))
         return self.client.submit(load_job(self.folder / "job.json")).id
 
+    @property
+    def taught(self) -> dict[str, object]:
+        """The settings of a job whose groups all go through a teacher."""
+        return {"algorithm": "mopd", "teachers": {"only": f"server:{self.folder / 'model'}"}}
+
     def finish(self, job_id: str) -> list[dict]:
         while not (job := self.client.job(job_id)).ended:
             time.sleep(0.2)
@@ -51,18 +62,24 @@ class Bench:
 
 
 @contextmanager
-def running(folder: Path, script: Script, rollouts: int = 1, teachers: int = 0) -> Iterator[Bench]:
+def running(script: Script, rollouts: int = 1, teachers: int = 0) -> Iterator[Bench]:
+    with TemporaryDirectory() as folder:
+        yield from _running(Path(folder), script, rollouts, teachers)
+
+
+def _running(folder: Path, script: Script, rollouts: int, teachers: int) -> Iterator[Bench]:
     from tests.tiny import make_model
 
     make_model(folder / "model", max_position_embeddings=2**16)
     rows = (json.dumps({"prompt": f"say {n}", "answer": "a"}) + "\n" for n in range(1000))
     (folder / "rows.jsonl").write_text("".join(rows))
     os.environ |= {"SCRIPT": json.dumps(asdict(script)), "OMP_NUM_THREADS": "1"}
+    os.environ |= {"COPIES": json.dumps({"rollout": rollouts, "teacher": teachers})}
     token, stack = stored(folder / "token"), Stack(folder / "storage", folder / "token")
     stack.command = [sys.executable, __file__]
-    seats = [Seat("learner"), *[Seat("rollout")] * rollouts, *[Seat("teacher")] * teachers]
+    seats = [Seat("learner"), Seat("rollout"), *[Seat("teacher")] * bool(teachers)]
     with stack.running(seats), Client(stack.url, token) as client:
-        while len(client.workers()) < len(seats):
+        while len(client.workers()) < 1 + rollouts + teachers:
             time.sleep(0.2)
         yield Bench(stack, client, folder)
 
@@ -82,19 +99,27 @@ def _replace_computation(script: Script) -> None:
         def __init__(self) -> None:
             super().__init__()
             self._due: dict[Order, tuple[float, list[Completion]]] = {}
+            self._free_at = [0.0] * script.slots
 
         def _step(self, updated: bool) -> None:
             with self._changed:
                 while self._admissible():
                     self._running.append(order := self._waiting.popleft())
                     group = [self._completion(seed, order) for seed in order.request.seeds]
-                    seconds = max(len(each.tokens) for each in group) * script.decode_seconds
-                    self._due[order] = time.monotonic() + seconds, group
+                    self._due[order] = max(map(self._seat, group)), group
                 soonest = min((due for due, _ in self._due.values()), default=0.0)
                 if not self._offer:
                     self._changed.wait(max(0.0, soonest - time.monotonic()))
             for order in [o for o, (due, _) in self._due.items() if due <= time.monotonic()]:
                 order.future.set_result(self._due.pop(order)[1])
+
+        def _seat(self, sample: Completion) -> float:
+            """When it ends, in the slot that is free first."""
+            end = (
+                max(time.monotonic(), self._free_at[0]) + len(sample.tokens) * script.decode_seconds
+            )
+            heapq.heapreplace(self._free_at, end)
+            return end
 
         def _completion(self, seed: int, order: Order) -> Completion:
             drawn = script.median_tokens * np.random.default_rng(seed).lognormal(0, script.spread)
@@ -125,10 +150,22 @@ def _replace_computation(script: Script) -> None:
     Shelf._load, Trainer.train = lambda *_: Engine(), train
 
 
+def _multiply(service: str, copies: int) -> None:
+    """Forks once the libraries are loaded, so that dozens of workers fit on a small machine."""
+    for name in (f"millrace.{service}.service", "transformers.models.llama.modeling_llama"):
+        importlib.import_module(name)
+    gc.freeze()
+    for _ in range(copies - 1):
+        if not os.fork():
+            return
+
+
 if __name__ == "__main__":
     from millrace.launch.process import serve_forever
 
-    os.environ["MILLRACE_DEVICE_ID"] = f"scripted-{os.getpid()}"
-    if sys.argv[1] != "api":
+    if (service := sys.argv[1]) != "api":
+        keep_freed_memory("cpu")
         _replace_computation(Script(**json.loads(os.environ["SCRIPT"])))
-    serve_forever(sys.argv[1])
+        _multiply(service, json.loads(os.environ["COPIES"]).get(service, 1))
+    os.environ["MILLRACE_DEVICE_ID"] = f"scripted-{os.getpid()}"
+    serve_forever(service)

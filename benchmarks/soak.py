@@ -1,8 +1,6 @@
 """Memory and open files of Redis and every service, over a long job and over many jobs."""
 
-import tempfile
 import time
-from pathlib import Path
 
 import psutil
 
@@ -30,15 +28,11 @@ def usage(bench: scripted.Bench) -> dict[str, list[float]]:
 
 def main() -> None:
     result = {}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        scripted.running(Path(folder), scripted.Script(), teachers=1) as bench,
-    ):
+    with scripted.running(scripted.Script(), teachers=1) as bench:
 
         def submit(steps: int) -> str:
             return bench.submit(
-                algorithm="mopd",
-                teachers={"only": f"server:{folder}/model"},
+                **bench.taught,
                 sampling={"group_size": 2},
                 train={"steps": steps, "groups_per_step": 2},
             )

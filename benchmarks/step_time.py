@@ -1,4 +1,4 @@
-"""Times a training step of Millrace and of TRL, in turn: on each workload, and with each feature."""
+"""Times a training step of Millrace and of TRL, in turn, on each workload and feature."""
 
 from functools import partial
 

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from millrace.bus.messages import decode_group, decode_prompt, encode_group, encode_prompt
 from millrace.vocabulary import MAX_GROUP_SIZE, Prompt, Ticket
 from millrace.weights import pieces
-from millrace.weights.publisher import Part, Publisher, _snapshot
+from millrace.weights.publisher import Part, Publisher
 from millrace.weights.subscriber import Subscriber
 from tests import tiny
 
@@ -67,7 +67,7 @@ def test_the_weight_decoder_holds_a_true_version_or_none(settings):
     with Publisher("attempt", settings) as publisher:
         follower = Subscriber(publisher.address, "attempt", settings, print)
         publisher.publish(0, first)
-        snapshot = list(_snapshot(publisher._latest))
+        snapshot = list(publisher._snapshot(publisher._latest))
         publisher.publish(1, second)
         true = [pieces.checksum(pieces.bits(each)) for each in (first, second)]
         for _ in range(ROUNDS):
@@ -79,7 +79,7 @@ def test_the_weight_decoder_holds_a_true_version_or_none(settings):
                     parts[0] = Part.FromString(snapshot[0].SerializeToString())
                     parts[0].header.tensors[0].shape[0] = 2 ** chance.randrange(64)
                 for part in (stream := iter(parts)):
-                    follower._receive(part.header, stream)
+                    follower._receive(part, stream)
             except (ValueError, DecodeError):
                 pass
             with follower.borrow() as version:

@@ -29,6 +29,7 @@ class Settings(BaseSettings):
     advertise: str | None = None
     port: int | None = None
     weights_port: int = 0
+    relay_port: int = 0
     device: str | None = None
     device_id: str | None = None
     device_memory_gb: PositiveFloat | None = None

@@ -86,6 +86,7 @@ def test_network_policies_admit_what_the_services_do_and_no_other_release():
     assert callers("redis", 6379) == {"api", "learner", "rollout", "teacher"}
     assert callers("api", 8000) == {"rollout", "teacher", "test"}
     assert callers("learner", 50051) == {"rollout", "learner"}
+    assert callers("rollout", 50051) == {"rollout"}
     assert callers("learner", 29500) == {"learner"}
     assert callers("rollout", 8000) == callers("teacher", 8000) == set()
 

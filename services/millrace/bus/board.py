@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import xxhash
 from pydantic import BaseModel
 
 from millrace.bus.connection import Bus
 from millrace.vocabulary import Role
 
+FAN_OUT = 4  # subscribers to the learner, and to each relay
 _MAX_LOG_LINES = 10_000
 _HOLD = """
 local holder = redis.call('GET', KEYS[1])
@@ -16,6 +18,12 @@ redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 if ARGV[3] == '' then redis.call('DEL', KEYS[2])
 else redis.call('SET', KEYS[2], ARGV[3], 'PX', ARGV[2]) end
 return 1
+"""
+# The record grows with the workers, who all poll it, so it is sent only when its digest is new.
+_READ = """
+local digest = redis.call('GETRANGE', KEYS[2], 0, 7)
+local stored = digest == ARGV[1] and digest or redis.call('GET', KEYS[2]) or ''
+return {redis.call('EXISTS', KEYS[1]), stored}
 """
 _RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1], KEYS[2]) end"
 
@@ -47,6 +55,7 @@ class Record(BaseModel):
     sizes: dict[str, Any] = {}
     budgets: dict[str, Budget] = {}  # a worker loads nothing until it has one
     rollout_replicas: int = 1
+    sources: dict[str, str] = {}  # the relay that each worker follows; empty for the learner
 
 
 class Heartbeat(BaseModel):
@@ -58,6 +67,7 @@ class Heartbeat(BaseModel):
     attempt: str | None = None
     state: Literal["idle", "loading", "ready", "draining", "refused"] = "idle"
     models: list[str] = []
+    relay: str | None = None  # its gRPC address while it follows the weights; empty if it has none
     error: str | None = None
     work: dict[str, int] = {}  # how much it has in hand, by what is being done with it
     computing: bool = False
@@ -71,12 +81,14 @@ class Heartbeat(BaseModel):
 class Board:
     def __init__(self, bus: Bus) -> None:
         self._bus, self._redis = bus, bus.redis
-        self._hold = bus.redis.register_script(_HOLD)
+        self._hold, self._read = map(bus.redis.register_script, (_HOLD, _READ))
+        self._known: tuple[bytes, Record | None] = b"", None
         self._lease, self._kept = [bus.key("lease"), bus.key("record")], round(60 + bus.lapse)
 
     def hold(self, learner: str, record: Record | None) -> bool:
         """Takes or renews the lease and sets the record, unless another learner holds it."""
-        stored = record.model_dump_json() if record else ""
+        text = record.model_dump_json().encode() if record else b""
+        stored = text and xxhash.xxh3_64_digest(text) + text
         return bool(self._hold(self._lease, [learner, round(1000 * self._bus.lapse), stored]))
 
     def release(self, learner: str) -> None:
@@ -84,8 +96,12 @@ class Board:
 
     def read(self) -> tuple[bool, Record | None]:
         """Whether a learner holds the lease, and its record."""
-        holder, stored = self._redis.mget(self._lease)
-        return holder is not None, Record.model_validate_json(stored) if stored else None
+        digest, record = self._known
+        held, stored = self._read(self._lease, [digest])
+        if stored != digest:
+            record = Record.model_validate_json(stored[8:]) if stored else None
+            self._known = stored[:8], record
+        return bool(held), record
 
     def forget(self, worker: str) -> None:
         self._redis.hdel(self._bus.key("workers"), worker)

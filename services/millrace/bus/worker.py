@@ -43,7 +43,7 @@ def follow(worker: Presence, serve: Callable[[Session], None]) -> NoReturn:
     logging.getLogger().addHandler(follower := _Follower(worker))
     with repeating(follower.keep_up, POLL_SECONDS):
         while not worker.leaving:
-            worker.report(attempt=None, state="idle", error=None)
+            worker.report(attempt=None, state="idle", error=None, relay=None)
             logs.context.update(job=None, step=None)
             if (record := worker.board.read()[1]) is None:
                 time.sleep(POLL_SECONDS)

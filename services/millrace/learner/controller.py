@@ -62,7 +62,7 @@ class Controller:
         self._checkpoints = Checkpoints(attempt, journal, plan, trainers.ranks.size)
         self._checkpoints.require_space()
         name = f"{folder.path.name}-{attempt.number}-{time.time_ns()}"
-        self._publisher = enter(Publisher(name, settings))
+        self._publisher = enter(Publisher(name, settings, settings.weights_port))
         record = Record(
             attempt=name,
             job_id=folder.path.name,

@@ -14,6 +14,7 @@ from millrace.job.memory import GIB, Needs
 from millrace.learner import budgets
 from millrace.learner.lease import Lease
 from millrace.learner.placement import place
+from millrace.learner.relays import assign_sources
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +116,9 @@ class Crew:
         record.budgets = self._divide(workers)
         rollouts = [w for w in staying if w.role == "rollout" and w.id in record.budgets]
         record.rollout_replicas = max(1, len(rollouts))
+        joined = (worker for worker in staying if worker.attempt == record.attempt)
+        relays = {worker.id: worker.relay for worker in joined if worker.relay is not None}
+        record.sources = assign_sources(relays, record.sources)
         self._lease.renew(record)
         for source, line in board.take_logs(record.attempt):
             self._log(source, line)

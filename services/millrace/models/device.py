@@ -3,11 +3,14 @@
 import gc
 import os
 import socket
+import threading
 
 import torch
 
 from millrace.heap import return_freed_memory
 from millrace.vocabulary import ModelSpec
+
+_LINGER_SECONDS = 10
 
 
 def pick_device(name: str | None, index: int = 0) -> torch.device:
@@ -29,10 +32,11 @@ def identify(device: torch.device) -> list[tuple[str, int]]:
 
 
 def release_memory() -> None:
-    """Gives back what this process has freed, on the host and on a GPU."""
+    """Gives back what this process has freed. The host's waits a while, for a job that follows."""
     gc.collect()
     torch.cuda.empty_cache()
-    return_freed_memory()
+    (later := threading.Timer(_LINGER_SECONDS, return_freed_memory)).daemon = True
+    later.start()
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -20,12 +20,12 @@ from millrace.job.memory import Needs, Sizes
 from millrace.job.schema import parse_job
 from millrace.models.device import identify, pick_device
 from millrace.rollout.episodes import Episodes
+from millrace.rollout.following import following
 from millrace.rollout.gateway import Gateway
 from millrace.rollout.pipeline import Pipeline
 from millrace.rollout.play import Player
 from millrace.rollout.sampler import Sampler
 from millrace.settings import Settings, job_secrets
-from millrace.weights.subscriber import Subscriber
 
 
 def serve(settings: Settings) -> NoReturn:
@@ -62,9 +62,6 @@ async def _serve_attempt(session: Session, shelf: Shelf, settings: Settings) -> 
         needs = Needs(job, Sizes.model_validate(record.sizes))
         specs = {"policy": replace(needs.engine(None, budget.memory, worker.memory), model=model)}
         engine = enter(worker.housing(lambda: shelf.hold(specs), devices, budget))["policy"]
-        weights = Subscriber(
-            record.weights, record.attempt, settings, engine.apply, record.weights_tls
-        )
 
         @contextmanager
         def turn() -> Iterator[None]:
@@ -79,9 +76,7 @@ async def _serve_attempt(session: Session, shelf: Shelf, settings: Settings) -> 
             return not trouble or time.monotonic() - trouble[0] < settings.lapse_seconds
 
         enter(engine.serving(turn))
-        enter(weights)
-        while weights.version is None:
-            session.wait(trouble[1] if (trouble := weights.trouble) else None)
+        weights = enter(following(session, settings, engine.apply))
         prompts = enter(Consumer(session.streams, PROMPTS, worker.id, decode_prompt).renewing())
         episodes = Episodes(job, Sampler(engine), player, needs.sizes.longest_sample)
         worker.work = episodes.work

@@ -1,6 +1,8 @@
 """A version as messages of bounded size: all of its values, or those that changed."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -46,19 +48,34 @@ def allocate(infos: Sequence[wire.TensorInfo]) -> HostCopy:
         raise ValueError(f"a snapshot lists tensors that cannot be held: {error}") from None
 
 
-def cut(new: Sequence[Bits], old: Sequence[Bits] | None) -> Iterator[wire.Piece]:
-    """The pieces of a snapshot, or of the delta from `old`."""
-    compressor = zstandard.ZstdCompressor(level=1)
-    for index, array in enumerate(new):
-        size = PIECE_BYTES // array.itemsize
-        for start in range(0, len(array), size):
-            values, changed = array[start : start + size], b""
-            if old is not None:
-                differs = values != old[index][start : start + size]
-                if not len(places := np.flatnonzero(differs)):
-                    continue
-                values, changed = values[places], compressor.compress(np.packbits(differs).data)
-            yield wire.Piece(tensor=index, start=start, changed=changed, values=values.tobytes())
+def whole(arrays: Sequence[Bits]) -> Iterator[wire.Piece]:
+    """The pieces of a snapshot."""
+    for index, array in enumerate(arrays):
+        for start, values in _spans(array):
+            yield wire.Piece(tensor=index, start=start, values=values.tobytes())
+
+
+def changes(new: Sequence[Bits], old: Sequence[Bits]) -> list[wire.Piece]:
+    """The pieces of a delta. The learner waits for them, so they are found on all its cores."""
+
+    def of(index: int) -> list[wire.Piece]:
+        compress, found = zstandard.ZstdCompressor(level=1).compress, []
+        for start, values in _spans(new[index]):
+            differs = values != old[index][start : start + len(values)]
+            if changed := values[np.flatnonzero(differs)].tobytes():
+                flags = compress(np.packbits(differs).data)
+                found.append(wire.Piece(tensor=index, start=start, changed=flags, values=changed))
+        return found
+
+    if sum(array.nbytes for array in new) < 16 * PIECE_BYTES:
+        return list(chain.from_iterable(map(of, range(len(new)))))
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        return list(chain.from_iterable(threads.map(of, range(len(new)))))
+
+
+def _spans(array: Bits) -> Iterator[tuple[int, Bits]]:
+    size = PIECE_BYTES // array.itemsize
+    return ((start, array[start : start + size]) for start in range(0, len(array), size))
 
 
 def patch(arrays: Sequence[Bits], piece: wire.Piece) -> None:

@@ -1,6 +1,7 @@
 {{- $values := .Values.rollout }}
 {{- $scaling := $values.autoscaling }}
-{{- $env := dict }}
+{{- $env := dict "MILLRACE_RELAY_PORT" 50051 }}
+{{- $peers := dict "podSelector" (include "millrace.selector" (list . "rollout") | fromYaml) }}
 {{- $secrets := list "worker_secret" "redis_password" }}
 {{- if .Values.sandbox.replicas }}
 {{- $_ := set $env "MILLRACE_SANDBOX_URL" (printf "http://%s-sandbox:8000" (include "millrace.name" .)) }}
@@ -9,6 +10,7 @@
 {{- include "millrace.service" (dict
   "root" . "component" "rollout" "values" $values "env" $env "secrets" $secrets
   "replicas" (ternary "auto" $values.replicas $scaling.enabled)
+  "ingress" (list (dict "from" (list $peers) "ports" (list (dict "port" 50051))))
   "envSecrets" (dict "MILLRACE_SECRET_" .Values.secrets.jobs)
 ) }}
 {{- if $scaling.enabled }}

@@ -50,7 +50,7 @@ class TorchEngine(QueueingEngine):
     def close(self) -> None:
         del self._policy, self._weights
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _step(self, updated: bool) -> None:
         """Gives every live sample one more token."""
         # Keys and values from older weights are recomputed, so each token is of one version.

@@ -50,8 +50,13 @@ class SubscribeResponse(_message.Message):
     HEADER_FIELD_NUMBER: _builtins.int
     PIECE_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
+    REACHED_FIELD_NUMBER: _builtins.int
     checksum: _builtins.int
     """XXH3-64 over the bytes of all tensors of the finished version, in the snapshot's order."""
+    reached: _builtins.int
+    """With the checksum of a relay's snapshot: the version that it turned out to be. A relay's copy
+    changes while it is read, so the pieces of those deltas follow the snapshot's own.
+    """
     @_builtins.property
     def header(self) -> Global___Header: ...
     @_builtins.property
@@ -62,13 +67,19 @@ class SubscribeResponse(_message.Message):
         header: Global___Header | None = ...,
         piece: Global___Piece | None = ...,
         checksum: _builtins.int = ...,
+        reached: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "header", b"header", "part", b"part", "piece", b"piece"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reached", b"_reached", "checksum", b"checksum", "header", b"header", "part", b"part", "piece", b"piece", "reached", b"reached"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "header", b"header", "part", b"part", "piece", b"piece"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reached", b"_reached", "checksum", b"checksum", "header", b"header", "part", b"part", "piece", b"piece", "reached", b"reached"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__reached: _TypeAlias = _typing.Literal["reached"]  # noqa: Y015
+    _WhichOneofArgType__reached: _TypeAlias = _typing.Literal["_reached", b"_reached"]  # noqa: Y015
     _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["header", "piece", "checksum"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reached) -> _WhichOneofReturnType__reached | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
 Global___SubscribeResponse: _TypeAlias = SubscribeResponse  # noqa: Y015

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class WeightServiceStub:
-    """Served by the learner. Calls carry the workers' secret as `authorization: Bearer SECRET`.
+    """Served by the learner, and by workers that relay. Calls carry the workers' secret as
+    `authorization: Bearer SECRET`.
     """
 
     def __init__(self, channel):
@@ -43,7 +44,8 @@ class WeightServiceStub:
 
 
 class WeightServiceServicer:
-    """Served by the learner. Calls carry the workers' secret as `authorization: Bearer SECRET`.
+    """Served by the learner, and by workers that relay. Calls carry the workers' secret as
+    `authorization: Bearer SECRET`.
     """
 
     def Subscribe(self, request, context):
@@ -70,7 +72,8 @@ def add_WeightServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WeightService:
-    """Served by the learner. Calls carry the workers' secret as `authorization: Bearer SECRET`.
+    """Served by the learner, and by workers that relay. Calls carry the workers' secret as
+    `authorization: Bearer SECRET`.
     """
 
     @staticmethod

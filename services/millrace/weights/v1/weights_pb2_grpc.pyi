@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class WeightServiceStub:
-    """Served by the learner. Calls carry the workers' secret as `authorization: Bearer SECRET`."""
+    """Served by the learner, and by workers that relay. Calls carry the workers' secret as
+    `authorization: Bearer SECRET`.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -38,14 +40,18 @@ class WeightServiceStub:
 
 @_typing.type_check_only
 class WeightServiceAsyncStub(WeightServiceStub):
-    """Served by the learner. Calls carry the workers' secret as `authorization: Bearer SECRET`."""
+    """Served by the learner, and by workers that relay. Calls carry the workers' secret as
+    `authorization: Bearer SECRET`.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Subscribe: _aio.UnaryStreamMultiCallable[_weights_pb2.SubscribeRequest, _weights_pb2.SubscribeResponse]  # type: ignore[assignment]
     """A snapshot, then a delta for each later version. Each is a header, pieces and a checksum."""
 
 class WeightServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Served by the learner. Calls carry the workers' secret as `authorization: Bearer SECRET`."""
+    """Served by the learner, and by workers that relay. Calls carry the workers' secret as
+    `authorization: Bearer SECRET`.
+    """
 
     @_abc_1.abstractmethod
     def Subscribe(
