@@ -70,7 +70,8 @@ def flat_out(tokens: int, groups: int, rollouts: int, teachers: int) -> dict:
             **bench.taught,
             reward=None,
             sampling={"group_size": GROUP_SIZE, "max_tokens": tokens},
-            train={"steps": 10**5, "groups_per_step": groups, "max_staleness": 2},
+            train={"steps": 10**5, "groups_per_step": groups, "max_staleness": 4},
+            rollout={"max_samples": 4096},
         )
         while bench.client.job(job).step < 3 or any(
             w["state"] != "ready" for w in bench.client.workers()

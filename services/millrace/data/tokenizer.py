@@ -10,13 +10,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from millrace.errors import Refusal, describe
 from millrace.sizing import Shape
-from millrace.vocabulary import ModelSpec
+from millrace.vocabulary import Ids, ModelSpec
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
@@ -34,12 +35,13 @@ class Vocabulary:
         added = self.tokenizer.added_tokens_decoder.values()
         return re.compile("|".join(re.escape(t.content) for t in added if t.special) or "(?!)")
 
-    def decode(self, tokens: Sequence[int], control: bool = False) -> str:
+    def decode(self, tokens: Sequence[int] | Ids, control: bool = False) -> str:
         """The text of sampled ids, less the stop token, unknown ids and usually control ids."""
-        if tokens and tokens[-1] in self.stop_ids:
-            tokens = tokens[:-1]
+        ids = np.asarray(tokens)  # `transformers` would check the type of each item of a list
+        if len(ids) and ids[-1] in self.stop_ids:
+            ids = ids[:-1]
         text: str = self.tokenizer.decode(
-            tokens, skip_special_tokens=not control, clean_up_tokenization_spaces=False
+            ids, skip_special_tokens=not control, clean_up_tokenization_spaces=False
         )
         return text
 

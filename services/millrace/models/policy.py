@@ -80,9 +80,7 @@ class Policy:
         if ranks.size > 1:
             self._root = ranks.shard(model, reversed(self.layers))
         self.parameters = versioned(model, spec)
-        # Weights that are a version as they stand are replaced, never changed, to spare a copy.
-        dtypes = {self.dtype, self.weights_dtype, *(p.dtype for p in self.parameters.values())}
-        self._lends = device.type == "cpu" and ranks.size == 1 and len(dtypes) == 1
+        self._lent = False
         self.packs = bool(calls)
         self.cache_bytes_per_token = sum(c.key[:, 0].nbytes + c.value[:, 0].nbytes for c in calls)
         self.attention: Callable[[Tree, torch.device], Attend] = TreeAttention
@@ -99,8 +97,8 @@ class Policy:
         """Sets parameters, or this rank's rows of them, to values rounded to `weights_dtype`."""
         self._reshard()
         for name, values in tensors.items():
-            if self._lends:
-                self.parameters[name].data = values.to(self.dtype, copy=True)
+            if self._lent:
+                self.parameters[name].data = values.to(self.weights_dtype, copy=True)
                 continue
             target = self.ranks.local(self.parameters[name])
             target.copy_(
@@ -109,7 +107,9 @@ class Policy:
 
     def version(self) -> dict[str, Tensor]:
         """On rank 0, the weights on the host. Later assignments leave them alone."""
-        if self._lends:
+        dtypes = {self.weights_dtype, *(p.dtype for p in self.parameters.values())}
+        if self.device.type == "cpu" and self.ranks.size == 1 and len(dtypes) == 1:
+            self._lent = True  # from now on they are replaced, not changed, which spares a copy
             return {name: p.detach().contiguous() for name, p in self.parameters.items()}
         wholes = ((n, self.ranks.whole(p, self.weights_dtype)) for n, p in self.parameters.items())
         return {name: whole.cpu() for name, whole in wholes if self.ranks.index == 0}

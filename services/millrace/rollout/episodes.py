@@ -120,7 +120,7 @@ class Episodes:
                 logprobs=completion.logprobs,
                 versions=completion.versions,
                 finish=completion.finish,
-                text=self._vocabulary.decode(completion.tokens.tolist()),
+                text=self._vocabulary.decode(completion.tokens),
             )
             for completion in completions
         ]
@@ -155,7 +155,7 @@ class Episodes:
             row=prompt.row,
             prompt=json.loads(prompt.chat).get("prompt"),
             agent=prompt.agent,
-            ids=[[i for t in s.traces for i in t.tokens[t.chosen].tolist()] for s in samples],
+            ids=[np.concatenate([t.tokens[t.chosen] for t in s.traces]).tolist() for s in samples],
             step=prompt.oldest_version,
             steps=self._job.train.steps or 0,
             turns=[dialogue.texts for dialogue in dialogues],
