@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PEER := .venv-trl
 VLLM := .venv-vllm
+BENCH := step_time learning limits transfer pipeline operations features
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # With a GPU, the release that vLLM pins.
 TORCH := $(if $(GPU),torch==2.14.0,torch==2.13.0)
@@ -10,8 +11,8 @@ WITH_VLLM := dev,vllm
 EXTRAS := $(if $(GPU),$(WITH_VLLM),dev)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: test-browser docs
-.PHONY: help install run test test-faults test-install test-deploy test-vllm test-gpu chaos lint format proto bench bench-gpu
+.PHONY: help install run test test-browser test-faults test-install test-deploy test-vllm test-gpu
+.PHONY: chaos lint format docs proto bench bench-gpu
 
 help: ## List these targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -82,8 +83,8 @@ proto: install ## Regenerate the code for proto/
 	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iproto \
 		--grpc_python_out=services --mypy_grpc_out=quiet:services proto/millrace/weights/v1/*.proto
 
-bench: install $(PEER)/installed ## Time a step beside TRL; WORKLOADS=short runs one row
-	$(BIN)/python benchmarks/step_time.py --peer $(PEER)/bin/python $(WORKLOADS)
+bench: install $(PEER)/installed ## Run the benchmarks, for an hour; BENCH=step_time ROWS=short runs one row
+	for name in $(BENCH); do $(BIN)/python benchmarks/$$name.py $(ROWS) || exit; done
 
 bench-gpu: install ## Time the learner on a GPU; skips without one
 	$(BIN)/python benchmarks/learner.py

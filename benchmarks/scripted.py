@@ -143,7 +143,9 @@ def _replace_computation(script: Script) -> None:
     def train(trainer: Trainer, batch: Sequence[Lesson], learning_rate: float) -> Tally:
         tokens = sum(len(sample.logprobs) for lesson in batch for sample in lesson.group.samples)
         time.sleep(tokens * script.train_seconds)
-        next(iter(trainer.policy.parameters.values())).data[0].neg_()  # something to publish
+        name, master = next(iter(trainer.optimizer.master.items()))
+        master[0].neg_()  # something to publish
+        trainer.policy.assign({name: master})
         (tally := Tally()).add("grad_norm", 1.0)
         return tally
 

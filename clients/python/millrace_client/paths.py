@@ -12,7 +12,8 @@ from typing import Any
 from millrace_client.errors import Refused
 
 MAX_FILES = 5000
-_MODEL_FILE = re.compile(r".+\.(json|txt|model|jinja|tiktoken|safetensors|py)")
+# No pickle is among them.
+MODEL_FILE = re.compile(r"[^/]+\.(json|txt|model|jinja|tiktoken|safetensors|py)")
 
 Settings = dict[str, Any]
 Change = Callable[[Any], Any]
@@ -71,7 +72,7 @@ class Gatherer:
         sent = os.path.relpath(name, self.root)
         sent = sent if sent.startswith("../") else f"./{sent}"
         for path in sorted(Path(name).iterdir()):
-            if _MODEL_FILE.fullmatch(path.name) and path.is_file():
+            if MODEL_FILE.fullmatch(path.name) and path.is_file():
                 self._add(f"{sent}/{path.name}")
         if f"{sent}/config.json" not in self.files:
             raise Refused(f"model {name} is not a folder with a config.json")

@@ -20,11 +20,12 @@ from millrace.data.rows import nesting
 from millrace.errors import Refusal
 from millrace.job.checks import Findings, check_job, planned_steps
 from millrace.job.folder import Attempt, Conflict, JobFolder, Manifest, Status, Superseded
-from millrace.job.inputs import MODEL_FILE, Inputs, digest_of
+from millrace.job.inputs import Inputs, digest_of
 from millrace.job.schema import Job, parse_job
 from millrace.job.section import Location
 from millrace.job.storage import Storage
 from millrace.report.page import leave_report
+from millrace_client.paths import MODEL_FILE
 
 MAX_QUEUED, MAX_FILES, MAX_NESTING = 1000, 5000, 32
 

@@ -150,9 +150,12 @@ class JobFolder:
         found = [path for path in self.path.glob("checkpoints/step-*") if path.name[5:].isdigit()]
         return dict(sorted((int(path.name[5:]), path) for path in found))
 
+    def newest_checkpoint(self) -> Path | None:
+        return next(reversed(self.checkpoints().values()), None)
+
     def progress(self) -> Progress:
         """That of the newest checkpoint."""
-        if not (newest := next(reversed(self.checkpoints().values()), None)):
+        if not (newest := self.newest_checkpoint()):
             return Progress()
         try:
             return Progress.model_validate_json((newest / "progress.json").read_bytes())

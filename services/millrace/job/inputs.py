@@ -2,7 +2,6 @@
 
 import hashlib
 import posixpath
-import re
 import shutil
 import uuid
 from collections.abc import Callable, Mapping
@@ -13,9 +12,7 @@ from pathlib import Path
 from millrace.errors import Refusal
 from millrace.job.schema import Job
 from millrace.vocabulary import ModelSpec
-
-# No pickle is among them.
-MODEL_FILE = re.compile(r"[^/]+\.(json|txt|model|jinja|tiktoken|safetensors|py)")
+from millrace_client.paths import MODEL_FILE
 
 
 def digest_of(path: Path) -> str:

@@ -29,7 +29,7 @@ class Journal(logging.Handler):
         self._attempt, self._folder = attempt, attempt.folder
         self._files: dict[str, IO[bytes]] = {}
         self._writing, self._changing = threading.Lock(), threading.Lock()
-        self.checkpoint = next(reversed(self._folder.checkpoints().values()), None)
+        self.checkpoint = self._folder.newest_checkpoint()
         self.start = self._folder.progress()
         self.status = status
 
