@@ -42,6 +42,20 @@ def test_a_norm_that_computes_something_else_is_left_alone(models):
     torch.testing.assert_close(model(tokens).logits, before)
 
 
+def test_layers_of_one_class_are_compared_apart_if_their_settings_differ(models):
+    model = tiny.plain_model(models())
+
+    class ScaledMLP(type(model.model.layers[0].mlp)):
+        def forward(self, inputs):
+            return super().forward(inputs) * self.factor
+
+    for factor, layer in enumerate(model.model.layers, 1):
+        layer.mlp.__class__, layer.mlp.factor = ScaledMLP, factor
+    before = model(tokens := torch.arange(9)[None]).logits
+    make_lean(model)
+    torch.testing.assert_close(model(tokens).logits, before)
+
+
 def test_a_nearly_certain_token_keeps_its_gradient_in_bfloat16(models):
     model = tiny.plain_model(models()).bfloat16()
     with torch.no_grad():

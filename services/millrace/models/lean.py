@@ -3,8 +3,10 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from inspect import signature
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
@@ -23,8 +25,8 @@ def recomputed(function: Callable[..., T], *arguments: Any) -> T:
 
 @torch.no_grad()
 def make_lean(model: nn.Module) -> None:
-    """Replaces the forward pass of each module whose class is shown to compute the same."""
-    agrees: dict[type, bool] = {}
+    """Replaces the forward pass of each module whose kind is shown to compute the same."""
+    agrees: dict[object, bool] = {}
     for module in model.modules():
         name, parts = type(module).__name__, dict(module.named_children())
         if name.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
@@ -33,9 +35,10 @@ def make_lean(model: nn.Module) -> None:
             lean = _gated
         else:
             continue
-        if type(module) not in agrees:
-            agrees[type(module)] = _agrees(module, lean)
-        if agrees[type(module)]:
+        settings = [v for k, v in vars(module).items() if np.isscalar(v) and k != "layer_idx"]
+        if (kind := (type(module), *settings)) not in agrees:
+            agrees[kind] = len(signature(module.forward).parameters) == 1 and _agrees(module, lean)
+        if agrees[kind]:
             module.forward = partial(lean, module)
 
 
