@@ -17,8 +17,8 @@ def figure(worker, name):
 def test_a_worker_gets_the_weights_through_another_and_goes_on_when_that_one_dies(models, tmp_path):
     with Rig(tmp_path, models(), None).up(rollouts=5, teachers=0) as rig:
 
-        def rollouts():
-            return [worker for worker in rig.workers() if worker["role"] == "rollout"]
+        def rollouts(but=None):
+            return [w for w in rig.workers() if w["role"] == "rollout" and w["id"] != but]
 
         job = rig.submit(taught=False)
         relay, *_ = until(
@@ -28,9 +28,6 @@ def test_a_worker_gets_the_weights_through_another_and_goes_on_when_that_one_die
         rig.send(pid_of(relay), signal.SIGKILL)
         rig.advance(job, 4)
         step = rig.client.job(job).step
-        until(
-            lambda: [figure(w, "weight_version") >= step for w in rollouts()] == [True] * 4,
-            240,
-            0.5,
-        )
+        assert len(others := rollouts(but=relay["id"])) == 4
+        until(lambda: all(figure(w, "weight_version") >= step for w in others), 240, pause=0.5)
         assert rig.finish(job).restarts == []

@@ -18,7 +18,7 @@ def group(random, prompt, completion):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-@pytest.mark.parametrize(("prompt", "activation_bytes"), [(900, 0), (900, 2**40), (200, 2**40)])
+@pytest.mark.parametrize(("prompt", "activation_bytes"), [(900, 0), (900, 2**40), (500, 2**40)])
 def test_a_long_pack_equals_each_sample_alone(models, kind, prompt, activation_bytes):
     folder = models(kind, max_position_embeddings=4096)
     policy, plain = Policy(tiny.exact_spec(folder), tiny.CPU), tiny.plain_model(folder)

@@ -17,7 +17,7 @@ from millrace.models.lean import recomputed
 from millrace.models.tree import Tree
 
 IMPLEMENTATION = "millrace"
-_KEPT_WEIGHTS = 2**17  # for each head
+_KEPT_WEIGHTS = 3 * 2**17  # for each head
 
 
 @dataclass(frozen=True)
