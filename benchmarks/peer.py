@@ -87,15 +87,17 @@ def play(limit, prompts, trainer):
 
 def build(args, workload, score):
     rows, samples = read_rows(args.rows), workload.groups * workload.group_size
-    loading = {"dtype": "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"}
+    # Plain bfloat16 is fastest, but rounds updates away; to learn, it gets float32 master weights.
+    narrow, learning = torch.cpu._is_avx512_bf16_supported(), bool(args.evaluate_every)
+    loading = {"dtype": "bfloat16" if narrow and not learning else "float32"}
     settings = {
         "output_dir": str(args.output),
         "seed": args.seed,
         "use_cpu": True,
-        "bf16": False,
+        "bf16": narrow and learning,
         "model_init_kwargs": loading,
         "gradient_checkpointing": False,
-        "learning_rate": QUICKSTART_RATE if args.evaluate_every else workloads.LEARNING_RATE,
+        "learning_rate": QUICKSTART_RATE if learning else workloads.LEARNING_RATE,
         "lr_scheduler_type": "constant",
         "max_completion_length": workload.max_tokens,
         "per_device_train_batch_size": args.micro_batch,
