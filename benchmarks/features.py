@@ -29,7 +29,7 @@ def turns() -> dict:
     """Sixteen episodes a step, synchronously, so that generation can be told from training."""
     workloads.write_rows(short := workloads.WORKLOADS["short"], rows := WORK / "rows.jsonl")
     found = {}
-    for count in (2, 8):
+    for count in (1, 2, 4, 8):
         agent = {"environment": f"{runs.HERE / 'workloads.py'}:Reader", "max_turns": count}
         job = runs.job_for(short, rows) | {"reward": None, "agents": {"default": agent}}
         job["sampling"] = {"group_size": 8, "max_tokens": 8}
