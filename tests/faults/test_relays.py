@@ -28,6 +28,7 @@ def test_a_worker_gets_the_weights_through_another_and_goes_on_when_that_one_die
         rig.send(pid_of(relay), signal.SIGKILL)
         rig.advance(job, 4)
         step = rig.client.job(job).step
-        assert len(others := rollouts(but=relay["id"])) == 4
+        others = rollouts(but=relay["id"])
+        assert len(others) == 4
         until(lambda: all(figure(w, "weight_version") >= step for w in others), 240, pause=0.5)
         assert rig.finish(job).restarts == []
