@@ -4,8 +4,6 @@ Each limit is measured between the timed passes, since a shared machine's speed 
 """
 
 import statistics
-import time
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -13,7 +11,7 @@ import torch
 
 import runs
 import workloads
-from learner import batch
+from learner import batch, flops_a_token, matrix_rate, seconds
 from millrace.engines.protocol import Request
 from millrace.engines.torch.engine import TorchEngine
 from millrace.heap import keep_freed_memory
@@ -23,28 +21,13 @@ from millrace.vocabulary import EngineSpec, ModelSpec
 SPEC, CPU = ModelSpec(workloads.MODEL), torch.device("cpu")
 
 
-def seconds(work: Callable[[], object], times: int = 1) -> float:
-    def once() -> float:
-        began = time.perf_counter()
-        work()
-        return time.perf_counter() - began
-
-    return statistics.median(once() for _ in range(times))
-
-
-def matrix_rate(dtype: torch.dtype) -> float:
-    matrix = torch.randn(2048, 2048).to(dtype)
-    return 2 * 2048**3 / seconds(lambda: matrix @ matrix.T, 7)
-
-
 def learner() -> dict:
     """Whole steps on samples of 256 tokens. Work that is done again is not counted."""
-    lessons = batch(tokens=2048, length=256, vocabulary=40_000)
+    lessons = batch(tokens=2048, length=256, vocabulary=40_000, prompt=128)
     trainer = Trainer(TrainerSettings(SPEC, [lessons[0].algorithm]), CPU)
     shape, step = trainer.policy.shape, partial(trainer.train, lessons, workloads.LEARNING_RATE)
-    layers = shape.layers * (shape.layer_parameters + shape.query_width * 256)
-    work = 6 * step().total("packed_tokens") * (layers + shape.vocabulary * shape.hidden / 2)
-    pairs = [(work / seconds(step), matrix_rate(trainer.policy.dtype)) for _ in range(4)]
+    work = step().total("packed_tokens") * flops_a_token(shape, length=256, prompt=128)
+    pairs = [(work / seconds(step), matrix_rate(trainer.policy.dtype, CPU)) for _ in range(4)]
     with torch.profiler.profile() as profile:
         step()
     spent = {event.key: event.self_cpu_time_total for event in profile.key_averages()}
@@ -69,7 +52,7 @@ def decoder() -> dict:
         found[samples] = {
             "ms_a_token": 1000 * token,
             "share_of_bandwidth": read / token,
-            "share_of_matrix_rate": 2 * weights * samples / matrix_rate(policy.dtype) / token,
+            "share_of_matrix_rate": 2 * weights * samples / matrix_rate(policy.dtype, CPU) / token,
         }
     return found
 
