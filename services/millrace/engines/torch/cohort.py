@@ -1,9 +1,9 @@
 """The keys and values of samples that were admitted together, and so advance in step.
 
 A prompt's keys are stored once and shared by its group; each sample stores only its own tokens.
-Both are allocated at full size on admission, so growing never copies them.
+Room for those is made a few at a time, and what is not yet written is masked.
 
-Shapes: B live samples, P prompts, L the longest prompt, T the token limit, K key heads,
+Shapes: B live samples, P prompts, L the longest prompt, T the room for sampled tokens, K key heads,
 R query heads for each key head, D the size of a head, E the hidden size, W the largest group.
 """
 
@@ -27,7 +27,7 @@ from millrace.vocabulary import Ids
 
 
 def cache_tokens(requests: Sequence[Request]) -> int:
-    """How many tokens a cohort of these requests allocates room for."""
+    """How many tokens a cohort of these requests may come to hold."""
     samples = sum(len(request.seeds) for request in requests)
     longest = max(len(request.tokens) for request in requests)
     return len(requests) * longest + samples * max(request.max_tokens for request in requests)
@@ -58,6 +58,7 @@ class Cohort:
     def prefill(self) -> Tensor:
         """Computes everything so far; returns the state [B, E] that predicts each next token."""
         policy, rows = self._policy, list(enumerate(self.branches))
+        self._grow()
         taken = ((row, self._histories.take(b.request)) for row, b in rows if not b.tokens)
         pasts = {row: past for row, past in taken if past}
         fresh = [row for row, _ in rows if row not in pasts]
@@ -78,6 +79,7 @@ class Cohort:
         branches = [branch for cohort in cohorts for branch in cohort.branches]
         for cohort in cohorts:
             cohort._biases.clear()
+            cohort._grow()
         edges = np.cumsum([0, *(len(cohort.branches) for cohort in cohorts)]).tolist()
 
         def attend(call: Call) -> Tensor:
@@ -93,7 +95,6 @@ class Cohort:
         live = [row for row, branch in enumerate(self.branches) if not branch.completion]
         if len(live) == len(self.branches):
             return
-        written = len(self.branches[0].tokens) - 1
         for row, branch in enumerate(self.branches):
             if branch.completion and branch.request.episode is not None:
                 tokens = branch.sequence[:-1]
@@ -109,12 +110,27 @@ class Cohort:
             target, source = (self._policy.tensor(np.array(rows)) for rows in (gaps, movers))
             for layer in self._layers.values():
                 for store in layer.own:
-                    store[target, :, :written] = store[source, :, :written]
+                    store[target] = store[source]
         if 2 * len(live) <= self._room:
-            self._shrink(written)
+            self._shrink()
         self._arrange()
 
-    def _shrink(self, written: int) -> None:
+    @property
+    def _written(self) -> int:
+        return len(self.branches[0].tokens)
+
+    @property
+    def _length(self) -> int:
+        """T. Attention multiplies all of it, since it would have to copy a part."""
+        step = max(16, 2 ** self._written.bit_length() // 16)
+        return min(self._limit, self._written + -self._written % step)
+
+    def _grow(self) -> None:
+        for layer in self._layers.values():
+            if more := self._length - layer.own[0].shape[2]:
+                layer.own = [pad(each[: len(self.branches)], (0, 0, 0, more)) for each in layer.own]
+
+    def _shrink(self) -> None:
         """Gives memory back, so that a few long samples do not keep new prompts out."""
         needed = {branch.request for branch in self.branches}
         kept = [slot for slot, request in enumerate(self._requests) if request in needed]
@@ -122,9 +138,7 @@ class Cohort:
         self._room = len(self.branches)
         for layer in self._layers.values():
             layer.prompts = [store[kept] for store in layer.prompts]
-            for index, store in enumerate(layer.own):
-                layer.own[index] = store.new_empty(self._room, *store.shape[1:])
-                layer.own[index][:, :, :written] = store[: self._room, :, :written]
+            layer.own = [store[: self._room].clone() for store in layer.own]
 
     def _arrange(self) -> None:
         """Seats the live samples in a grid of P prompts by the size of the largest group."""
@@ -151,20 +165,23 @@ class Cohort:
             self._seatings[heads] = self._policy.tensor(seats), self._policy.tensor(sitters)
         return self._seatings[heads]
 
-    def _bias(self, window: int | None, written: int, own: int) -> Tensor:
-        """[B, 1, L + own], made once a token."""
+    def _bias(self, window: int | None) -> Tensor:
+        """[B, 1, L + T], made once a token."""
         if window not in self._biases:
-            visible = self._distance > 0
+            own = -torch.arange(self._length, device=self._policy.device)
+            ages = torch.cat([self._distance, own.expand(len(self._distance), -1)], 1)
+            ages += self._written
+            visible = (ages > 0) & pad(self._distance > 0, (0, self._length), value=True)
             if window is not None:
-                visible &= self._distance + written <= window
-            self._biases[window] = pad(bias_from(visible, self._policy.dtype), (0, own))[:, None]
+                visible &= ages <= window
+            self._biases[window] = bias_from(visible, self._policy.dtype)[:, None]
         return self._biases[window]
 
     def _fill(self, rows: list[int]) -> Tensor:
         tensor = self._policy.tensor
         tree = build_tree([self.branches[row].sequence for row in rows])
         attention = self._policy.attention(tree, self._policy.device)
-        written = len(self.branches[0].tokens)
+        written = self._written
         prompts = {
             self._slots[row]: path[: len(path) - written]
             for row, path in zip(rows, tree.paths, strict=True)
@@ -211,31 +228,27 @@ class Cohort:
             pair, prompts = (call.key, call.value), len(self._requests)
             self._layers[call.layer] = _Layer(
                 prompts=[x.new_zeros(prompts, len(x), self._longest, x.shape[-1]) for x in pair],
-                own=[x.new_empty(self._room, len(x), self._limit, x.shape[-1]) for x in pair],
+                own=[x.new_zeros(self._room, len(x), self._length, x.shape[-1]) for x in pair],
             )
         return self._layers[call.layer]
 
     def _attend(self, call: Call, rows: slice) -> Tensor:
         """Multiplies with the prompt a group at a time, and with the rest a sample at a time."""
         layer, live = self._layers[call.layer], len(self.branches)
-        written, (heads, _, size) = len(self.branches[0].tokens), call.key.shape
-        first = max(0, written - (call.window or written))
+        heads, _, size = call.key.shape
         seats, sitters = self._seating(heads)
 
         def product(left: Tensor, prompts: Tensor) -> Tensor:
             grid = left.index_select(0, sitters).view(len(prompts), -1, left.shape[-1])
             return (grid @ prompts).view(len(sitters), left.shape[1], -1).index_select(0, seats)
 
-        own = []
         for store, new in zip(layer.own, (call.key, call.value), strict=True):
-            store[:live, :, written - 1] = new[:, rows].transpose(0, 1)
-            used = store[:live, :, first:written].flatten(0, 1)
-            # Left to itself, oneDNN would make a slower copy.
-            own.append(used.contiguous() if used.is_cpu and used.itemsize == 2 else used)
+            store[:live, :, self._written - 1] = new[:, rows].transpose(0, 1)
+        own = [store[:live].flatten(0, 1) for store in layer.own]
         keys, values = (store.flatten(0, 1) for store in layer.prompts)
         query = call.query[:, rows].transpose(0, 1).reshape(live * heads, -1, size)  # [B K, R, D]
         products = torch.cat([product(query, keys.mT), query @ own[0].mT], -1)
-        bias = self._bias(call.window, written, written - first)
+        bias = self._bias(call.window)
         weights = attention_weights(products.view(live, -1, bias.shape[-1]), bias, call)
         shared, rest = weights.view_as(products).tensor_split([self._longest], -1)
         outputs = product(shared, values).add_(rest.contiguous() @ own[1])

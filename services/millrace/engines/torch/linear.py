@@ -24,12 +24,13 @@ class PackedLinears:
         families = defaultdict[object, dict[str, nn.Linear]](dict)
         self._sole: set[str] = set()
         for name, layer in model.named_modules():
-            if usable and type(layer) is nn.Linear and native.get(layer.weight.dtype):
+            # A head that is tied to the embeddings would have to be held twice.
+            alone = type(layer) is nn.Linear and uses[layer.weight] == 1
+            if usable and alone and native.get(layer.weight.dtype):
                 parent, _, own = name.rpartition(".")
                 family = parent, _SIBLINGS.get(own, own), layer.in_features, layer.bias is None
                 families[family][f"{name}.weight"] = layer
-                # Recurrent layers read their linear ones' weights, and tied ones are embeddings.
-                if policy.packs and uses[layer.weight] == 1:
+                if policy.packs:  # recurrent layers read their linear ones' weights
                     self._sole.add(f"{name}.weight")
         self._products = [_Product(layers) for layers in families.values()]
         for product in self._products:
