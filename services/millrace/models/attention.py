@@ -3,7 +3,7 @@
 Shapes: H query heads, K key heads, N tokens, D the size of a head.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,6 @@ from millrace.models.lean import recomputed
 from millrace.models.tree import Tree
 
 IMPLEMENTATION = "millrace"
-_KEPT_WEIGHTS = 3 * 2**17  # for each head
 
 
 @dataclass(frozen=True)
@@ -78,46 +77,29 @@ class TreeAttention:
             np.r_[np.flatnonzero(tree.ends[:start] > start), start : min(start + self._block, size)]
             for start in range(0, size, self._block)
         ]
-        self._sizes = [len(nodes) for nodes in keys]
-        # A CPU would keep the weights, which can be a third of all that a layer keeps.
-        many = sum(self._sizes) * self._block > _KEPT_WEIGHTS
-        self._recomputes = device.type == "cpu" and many and not self._deep
-        self._all_keys = torch.from_numpy(np.concatenate(keys)).to(device)
-        self._keys = self._all_keys.split_with_sizes(self._sizes)
+        joined = torch.from_numpy(np.concatenate(keys)).to(device)
+        self._keys = joined.split_with_sizes([len(nodes) for nodes in keys])
         self._queries = torch.arange(size, device=device)[:, None].split(self._block)
         self._depths = torch.from_numpy(tree.depths).to(device)
         self._ends = torch.from_numpy(tree.ends).to(device)
         self._biases: dict[int | None, list[Tensor]] = {}
 
     def __call__(self, call: Call) -> Tensor:
-        tensors = call.query, call.key, call.value
-        if self._recomputes:
-            return recomputed(self._attend, *tensors, _bare(call))
-        return self._attend(*tensors, call)
+        query, key, value, bare = call.query, call.key, call.value, _bare(call)
+        if self._deep or call.softcap:
+            # Each block's mask is made anew: kept, they would grow with the square of the depth.
+            blocks = enumerate(query.split(self._block, 1))
+            return torch.cat([recomputed(self._block_of, *b, key, value, bare) for b in blocks])
+        if call.window not in self._biases:
+            self._biases[call.window] = [self._bias(i, call) for i in range(len(self._keys))]
+        attend: Any = _Blocks.apply
+        found: Tensor = attend(query, key, value, self._keys, self._biases[call.window], bare)
+        return found
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
-        queries = query.split(self._block, 1)
-        if self._deep:
-            # Each block's keys and mask are made again for the backward pass: kept, they would
-            # grow with the square of the depth.
-            outputs = [
-                recomputed(self._lean, index, block, key, value, _bare(call))
-                for index, block in enumerate(queries)
-            ]
-        else:
-            if call.window not in self._biases:
-                self._biases[call.window] = [self._bias(i, call) for i in range(len(queries))]
-            keys, values = (
-                x.index_select(1, self._all_keys).split_with_sizes(self._sizes, 1)
-                for x in (key, value)
-            )
-            blocks = zip(queries, keys, values, self._biases[call.window], strict=True)
-            outputs = [attend_block(*block, call) for block in blocks]
-        return torch.cat([output.transpose(0, 1) for output in outputs])
-
-    def _lean(self, index: int, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
-        key, value = (x.index_select(1, self._keys[index]) for x in (key, value))
-        return attend_block(query, key, value, self._bias(index, call), call)
+    def _block_of(
+        self, index: int, query: Tensor, key: Tensor, value: Tensor, call: Call
+    ) -> Tensor:
+        return _attend_to(self._keys[index], query, key, value, self._bias(index, call), call)
 
     def _bias(self, index: int, call: Call) -> Tensor:
         query, key = self._queries[index], self._keys[index]
@@ -125,6 +107,54 @@ class TreeAttention:
         if call.window is not None:
             visible &= self._depths[query] - call.window < self._depths[key]
         return bias_from(visible, call.query.dtype)
+
+
+class _Blocks(torch.autograd.Function):
+    """Keeps only its inputs. The weights would be a quarter of all that a layer keeps."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        nodes: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        call: Call,
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.blocks = nodes, biases, call
+        blocks = zip(nodes, query.split(len(biases[0]), 1), biases, strict=True)
+        return torch.cat([_attend_to(n, q, key, value, bias, call) for n, q, bias in blocks])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (query, key, value), (nodes, biases, call) = ctx.saved_tensors, ctx.blocks
+        of_query, of_key, of_value = [], key.new_zeros(key.shape), value.new_zeros(value.shape)
+        queries, gradients = (x.split(len(biases[0]), 1) for x in (query, gradient.transpose(0, 1)))
+        for own, bias, *pair in zip(nodes, biases, queries, gradients, strict=True):
+            folded, of_output = (x.reshape(len(key), -1, x.shape[-1]) for x in pair)
+            keys, values = key.index_select(1, own), value.index_select(1, own)
+            weights = _folded_weights(folded, keys, bias, call)
+            of_scores = torch._softmax_backward_data(of_output @ values.mT, weights, -1, key.dtype)
+            of_query.append((of_scores @ keys).view(pair[0].shape))
+            of_key.index_add_(1, own, of_scores.mT @ folded)
+            of_value.index_add_(1, own, weights.mT @ of_output)
+        scaled = torch.cat(of_query, 1).mul_(call.scale), of_key.mul_(call.scale)
+        return *scaled, of_value, None, None, None
+
+
+def _attend_to(
+    nodes: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: Call
+) -> Tensor:
+    key, value = key.index_select(1, nodes), value.index_select(1, nodes)
+    return attend_block(query, key, value, bias, call).transpose(0, 1)
+
+
+def _folded_weights(folded: Tensor, key: Tensor, bias: Tensor, call: Call) -> Tensor:
+    """For queries [K, H N / K, D], in which those that share a key head stand together."""
+    products = folded @ key.mT
+    return attention_weights(products.view(-1, *bias.shape), bias, call).view_as(products)
 
 
 def _bare(call: Call) -> Call:
@@ -137,9 +167,8 @@ def attend_block(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: 
     heads = len(query)
     # Three times as fast as the CPU's fused kernel, while the scores are few enough to keep.
     if call.softcap or (query.is_cpu and query.dtype == torch.bfloat16 and bias.shape[1] <= 1024):
-        folded = query.reshape(len(key), -1, query.shape[-1])
-        weights = attention_weights((folded @ key.mT).view(heads, *bias.shape), bias, call)
-        return (weights.view(len(key), -1, bias.shape[1]) @ value).view(heads, len(bias), -1)
+        weights = _folded_weights(query.reshape(len(key), -1, query.shape[-1]), key, bias, call)
+        return (weights @ value).view(heads, len(bias), -1)
     # On CUDA, grouped heads together with a mask would select the slowest kernel.
     if query.is_cuda:
         key, value = (x.repeat_interleave(heads // len(x), 0) for x in (key, value))
