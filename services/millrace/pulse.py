@@ -1,4 +1,4 @@
-"""When this process last ran a layer of a model, which tells long work from a stall."""
+"""When this process last saw a model compute, which tells long work from a stall."""
 
 import time
 

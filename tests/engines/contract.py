@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+from millrace import pulse
 from millrace.engines.protocol import Request
 from millrace.models.loading import add_adapter, versioned
 from millrace.models.policy import UNKNOWN_LOGPROB
@@ -178,6 +179,16 @@ class Contract:
                 [False] * 5 if each.finish == "length" else [False] * len(stops[1:]) + [True]
             )
             assert len(each.logprobs) == len(each.versions) == len(stops)
+
+    def test_a_long_sample_shows_signs_of_life_and_keeps_its_log_probs(
+        self, engine, plain, monkeypatch
+    ):
+        monkeypatch.setattr(pulse, "beat", partial((beats := []).append, None))
+        asked = request(0, samples=1, max_tokens=70, stop_ids=frozenset())
+        ((completion,),) = complete(engine, [asked])
+        assert len(beats) > 2
+        found = expected(plain[0], asked, completion)
+        np.testing.assert_allclose(completion.logprobs, found, atol=1e-4)
 
     def test_temperature_0_is_greedy(self, engine, plain):
         ((completion,),) = complete(engine, [asked := request(1, 0.0, samples=1)])

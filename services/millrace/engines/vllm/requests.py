@@ -7,16 +7,18 @@ import numpy as np
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+from millrace import pulse
 from millrace.engines.protocol import Completion, Request
 from millrace.models.policy import UNKNOWN_LOGPROB
 from millrace.vocabulary import Finish, Floats, Trace
+
+_PULSE_TOKENS = 64  # a long sample is heard from this often, so that it is not taken for a stall
 
 
 async def sample(
     llm: Any, request: Request, seed: int, salt: str, adapter: Any, version: int
 ) -> Completion:
     """Under an adapter every token is of `version`; otherwise vLLM says which each is of."""
-    watched = request.stops is not None
     parameters = SamplingParams(
         temperature=request.temperature,
         top_p=1.0,
@@ -28,12 +30,14 @@ async def sample(
         ignore_eos=True,
         stop_token_ids=[i for i in request.stop_ids if i < llm.model_config.get_vocab_size()],
         detokenize=False,
-        output_kind=RequestOutputKind.CUMULATIVE if watched else RequestOutputKind.FINAL_ONLY,
+        output_kind=RequestOutputKind.CUMULATIVE,
+        stream_interval=1 if request.stops else _PULSE_TOKENS,
     )
     name, prompt = uuid.uuid4().hex, tokens_input(request.tokens.tolist(), cache_salt=salt)
     tokens: list[int] = []
     stopped = False
     async for result in llm.generate(prompt, parameters, name, lora_request=adapter):
+        pulse.beat()
         (output,) = result.outputs
         for token in () if stopped else output.token_ids[len(tokens) :]:
             tokens.append(token)
@@ -65,5 +69,6 @@ async def score(llm: Any, trace: Trace, salt: str) -> Floats:
     )
     prompt = tokens_input(tokens.tolist(), cache_salt=salt)
     (result,) = [each async for each in llm.generate(prompt, parameters, uuid.uuid4().hex)]
+    pulse.beat()
     scores = np.where(known[first:], result.prompt_token_id_logprobs[:, 0], UNKNOWN_LOGPROB)
     return scores[trace.chosen[first:]].astype(np.float32)
