@@ -12,7 +12,7 @@ import torch
 from millrace.engines.protocol import Engine
 from millrace.engines.torch.engine import TorchEngine
 from millrace.errors import Refusal, describe
-from millrace.models.device import release_memory
+from millrace.models.device import limit_memory, release_memory
 from millrace.vocabulary import EngineSpec
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,8 @@ class Shelf:
                 self._loaded.pop()[1].close()
             release_memory()
         engines = {name: engine for name, engine in held.items() if engine}
+        if shares := [spec.memory_share or 1 for spec in specs.values() if spec.kind == "torch"]:
+            limit_memory(self._device, sum(shares))
         try:
             for name in (name for name in specs if name not in engines):
                 engines[name] = self._load(specs[name])

@@ -20,7 +20,7 @@ from millrace.learner import shards
 from millrace.learner.companions import Companions
 from millrace.learner.lessons import Item, Lesson, by_algorithm, exact, items_of
 from millrace.learner.optimizer import AdamSettings, Optimizer
-from millrace.models.device import is_out_of_memory
+from millrace.models.device import is_out_of_memory, limit_memory
 from millrace.models.policy import Policy, States
 from millrace.models.ranks import ALONE, Ranks
 from millrace.models.tree import split_evenly
@@ -75,8 +75,7 @@ class Trainer:
                 self._estimators[name] = as_estimator(name, self._import(name))
             if ":" in (name := algorithm.surrogate):
                 self._surrogates[name] = as_surrogate(name, self._import(name))
-        if device.type == "cuda":
-            torch.cuda.set_per_process_memory_fraction(settings.memory_share or 1.0, device)
+        limit_memory(device, settings.memory_share or 1)
         self.policy = Policy(settings.model, device, ranks)
         self.policy.activation_bytes = settings.activation_bytes
         for module in self.policy.model.modules() if settings.compile else ():

@@ -31,6 +31,12 @@ def identify(device: torch.device) -> list[tuple[str, int]]:
     return [(f"{device.type}:{socket.gethostname()}:{cores[0]}-{cores[-1]}", memory)]
 
 
+def limit_memory(device: torch.device, share: float) -> None:
+    """Without it, torch's cache of freed blocks would grow into the others' share of a GPU."""
+    if device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(min(1.0, share), device)
+
+
 def release_memory() -> None:
     """Gives back what this process has freed. The host's waits a while, for a job that follows."""
     gc.collect()
