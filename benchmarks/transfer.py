@@ -42,10 +42,8 @@ def transfer() -> dict:
     stored(secret := runs.work_folder("transfer") / "secret")
     os.environ["MILLRACE_WORKER_SECRET_FILE"] = str(secret)
     version, (ours, theirs) = starting_version(SPEC), multiprocessing.Pipe()
-    master, size = (
-        {n: t.float() for n, t in version.items()},
-        sum(t.nbytes for t in version.values()),
-    )
+    master = {n: t.float() for n, t in version.items()}
+    size = sum(t.nbytes for t in version.values())
     with Publisher("bench", Settings()) as publisher:
         publisher.publish(0, version)
         spawn = multiprocessing.get_context("spawn")

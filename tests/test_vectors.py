@@ -117,7 +117,7 @@ def sdpo_context(settings, inputs):
         hints = sdpo.hints(rewards, feedback, algorithm_from(settings))
         for row, hint in zip(rows, hints, strict=True):
             sibling = None if hint.demonstration is None else rows[hint.demonstration]
-            found[row] = sibling, hint.feedback is not None, hint.teaches
+            found[row] = sibling, hint.feedback is not None, hint != (None, None)
     columns = map(list, zip(*(found[row] for row in sorted(found)), strict=True))
     return dict(zip(("demonstration", "uses_feedback", "has_teacher"), columns, strict=True))
 

@@ -1,5 +1,8 @@
 """Errors whose message is written for the user, and is shown without a traceback."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 
 class Refusal(Exception):
     """The job or command cannot run as written."""
@@ -18,3 +21,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, Refusal | Failure):
         return str(error)
     return f"{type(error).__name__}: {error}"
+
+
+def located(faults: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Each of pydantic's errors, as its place and its message."""
+    return [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in faults]

@@ -1,12 +1,13 @@
 """`/healthz`, `/readyz` and `/metrics` for the services that have no web server of their own."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client import Gauge, make_wsgi_app
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from millrace.settings import Settings, address
@@ -17,6 +18,17 @@ GPU_USED = Gauge("millrace_gpu_memory_used_bytes", "Of each GPU, by all processe
 class _Quiet(WSGIRequestHandler):
     def log_message(self, *_: object, **__: object) -> None:
         pass
+
+
+def gauges(
+    name: str, text: str, values: Mapping[str, float | None], label: str | None = None
+) -> list[GaugeMetricFamily]:
+    """For a collector: a family with each value under its label, or nothing if all are None."""
+    family = GaugeMetricFamily(f"millrace_{name}", text, labels=[label] if label else [])
+    for key, value in values.items():
+        if value is not None:
+            family.add_metric([key], float(value))
+    return [family] if family.samples else []
 
 
 def watch_gpu(uuid: str) -> None:

@@ -17,6 +17,7 @@ Mishap = Literal["error", "timeout"]  # what befell a sample's reward
 Fate = Literal["trained", "filtered", "failed"]
 Role = Literal["rollout", "teacher", "learner"]
 EngineKind = Literal["auto", "torch", "vllm"]
+Message = dict[str, Any]
 
 # What a rollout worker's heartbeat says that it is doing with its samples.
 GENERATING, REWARDING = "samples being generated", "samples awaiting their reward"
@@ -70,9 +71,22 @@ class Trace:
 class Thread(TypedDict):
     """One trace as chat messages, of which the first `opening` were its prompt."""
 
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     tools: Any
     opening: int
+
+
+def conversation(prompt: str | list[Message]) -> list[Message]:
+    """Text is a user's message."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
+def followed_by(messages: list[Message], text: str) -> list[Message]:
+    """With a further paragraph from the user, since templates want the roles to alternate."""
+    *earlier, last = messages
+    if last["role"] != "user":
+        return [*messages, {"role": "user", "content": text}]
+    return [*earlier, last | {"content": f"{last['content']}\n\n{text}"}]
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,4 +160,4 @@ class EngineSpec:
     max_length: int | None = None
     max_samples: int = 256  # generated at a time
     cache_bytes: int = 2**30  # the torch engine's room for keys and values
-    memory_share: float | None = None  # vLLM's share of each of its GPUs
+    memory_share: float | None = None  # of each of its GPUs

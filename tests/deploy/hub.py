@@ -17,10 +17,8 @@ def gated_hub():
                 offered.append(self.headers["Authorization"])
             # As on the hub, anyone may list a gated model's files, but not read them.
             if "/tree/" in self.path:
-                status, reply = (
-                    200,
-                    [{"type": "file", "path": "config.json", "size": 2, "oid": "0"}],
-                )
+                status = 200
+                reply = [{"type": "file", "path": "config.json", "size": 2, "oid": "0"}]
             elif self.path.startswith("/api/models/"):
                 files = [{"rfilename": "config.json"}]
                 status, reply = 200, {"id": "org/gated", "sha": "a" * 40, "siblings": files}

@@ -39,14 +39,10 @@ def test_a_small_cache_only_makes_groups_wait(models):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_bfloat16_decoding_stays_near_the_plain_model(models, kind):
-    spec, plain = (
-        ModelSpec(str(models(kind)), compute_dtype="bfloat16"),
-        tiny.plain_model(models(kind)),
-    )
-    engine, asked = (
-        TorchEngine(EngineSpec(spec), tiny.CPU),
-        [request(n, samples=4) for n in range(3)],
-    )
+    spec = ModelSpec(str(models(kind)), compute_dtype="bfloat16")
+    plain = tiny.plain_model(models(kind))
+    engine = TorchEngine(EngineSpec(spec), tiny.CPU)
+    asked = [request(n, samples=4) for n in range(3)]
     with engine.serving(nullcontext):
         offer(engine, 0, plain)
         groups = complete(engine, asked)
@@ -68,10 +64,8 @@ def test_tokens_are_drawn_from_the_tempered_distribution(models):
 
 
 def test_a_shelf_keeps_a_model_until_its_folder_changes(tmp_path):
-    shelf, specs = (
-        Shelf(tiny.CPU),
-        {"teacher": EngineSpec(tiny.exact_spec(tiny.make_model(tmp_path)))},
-    )
+    shelf = Shelf(tiny.CPU)
+    specs = {"teacher": EngineSpec(tiny.exact_spec(tiny.make_model(tmp_path)))}
     first = shelf.hold(specs)["teacher"]
     assert shelf.hold(specs)["teacher"] is first
     tiny.make_model(tmp_path, seed=1)

@@ -66,10 +66,8 @@ def test_two_gpus_equal_the_cpu(on_cpu, pytestconfig):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
 def test_flex_attention_is_chosen_and_matches_plain_transformers(models, kind, dtype, tolerance):
     folder = models(kind, head_dim=64, max_position_embeddings=4096, initializer_range=0.05)
-    policy, plain = (
-        Policy(ModelSpec(str(folder), weights_dtype=dtype), DEVICE),
-        tiny.plain_model(folder),
-    )
+    policy = Policy(ModelSpec(str(folder), weights_dtype=dtype), DEVICE)
+    plain = tiny.plain_model(folder)
     assert (policy.attention is FlexTreeAttention) == (DEVICE.type == "cuda")
     policy.model.requires_grad_()
     random = np.random.default_rng(0)

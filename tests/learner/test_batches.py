@@ -26,11 +26,9 @@ class Rig:
 
     def __init__(self, bus, job, path, outcome):
         self.streams, self.outcome, self.random = Streams(bus, "attempt"), outcome, random.Random(0)
-        self.prompts, self.held, self.seen = (
-            Consumer(self.streams, PROMPTS, "w", decode_prompt),
-            [],
-            {},
-        )
+        self.prompts = Consumer(self.streams, PROMPTS, "w", decode_prompt)
+        self.held = []
+        self.seen = {}
         self.exchange = Exchange(self.streams, [], "learner", self.work)
         order = tables_of(job, path.parent).training
         self.prompter = Prompter(order, renderer_for(job, inputs_of(path.parent)), 2, 500, 1.0)

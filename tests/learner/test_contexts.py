@@ -23,10 +23,8 @@ def shown(models):
     def run(samples, question="question?", **settings):
         trace = Trace.of(np.int32([1, 5]), RESPONSE)
         made = tuple(tiny.sample_of(trace, r, text=text, feedback=f) for r, text, f in samples)
-        row, algorithm = (
-            Row("rows", "line 1", "{}", question, "a"),
-            algorithm_of({"name": "sdpo"} | settings),
-        )
+        row = Row("rows", "line 1", "{}", question, "a")
+        algorithm = algorithm_of({"name": "sdpo"} | settings)
         found = []
         for context in contexts_for(
             row, Group(Ticket(0), "a", made), algorithm, Renderer(vocabulary, None, {})

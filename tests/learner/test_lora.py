@@ -16,10 +16,8 @@ LORA = Lora(rank=4, alpha=8)
 @pytest.mark.parametrize("kind", [kind for kind in tiny.ARCHITECTURES if kind != "mamba"])
 def test_only_the_adapter_trains_and_travels_and_both_exports_agree(models, tmp_path, kind):
     algorithms = [algorithm_of({"kl": {}})]
-    trainer, lessons = (
-        trainer_for(models(kind), algorithms, LORA),
-        lessons_for(models(), algorithms),
-    )
+    trainer = trainer_for(models(kind), algorithms, LORA)
+    lessons = lessons_for(models(), algorithms)
     for _ in range(2):
         trainer.train(lessons, 0.05)
     assert all(".lora_" in name for name in trainer.gather())

@@ -108,10 +108,8 @@ class PlainTrainer:
 @pytest.mark.parametrize("minibatches", [1, 2])
 def test_two_steps_equal_those_of_a_plain_trainer(models, settings, minibatches):
     algorithms = [algorithm_of(settings, minibatches)]
-    trainer, plain = (
-        trainer_for(models(), algorithms, minibatches=minibatches),
-        PlainTrainer(models()),
-    )
+    trainer = trainer_for(models(), algorithms, minibatches=minibatches)
+    plain = PlainTrainer(models())
     for seed in range(2):
         lessons = lessons_for(models(), algorithms, seed)
         gradients, means = gradients_of(trainer, lessons)
@@ -253,10 +251,8 @@ def test_a_checkpoint_written_beside_a_step_continues_bit_for_bit(models, tmp_pa
 def test_the_export_is_the_published_version_and_loads_as_it_stands(models, tmp_path, kind):
     algorithms = [algorithm_of("grpo")]
     spec = ModelSpec(str(models(kind)), compute_dtype="float32")
-    trainer, lessons = (
-        Trainer(TrainerSettings(spec, algorithms), tiny.CPU),
-        lessons_for(models(), algorithms),
-    )
+    trainer = Trainer(TrainerSettings(spec, algorithms), tiny.CPU)
+    lessons = lessons_for(models(), algorithms)
     trainer.train(lessons, RATE)
     Exporter(spec).write(trainer.gather(), tmp_path)
     config = (tmp_path / "config.json").read_text()

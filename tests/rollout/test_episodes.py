@@ -106,10 +106,8 @@ def play(talker, tmp_path):
     plain, inputs = tiny.plain_model(talker), inputs_of(tmp_path)
 
     async def groups(job, rows, samples, max_tokens):
-        engine, renderer = (
-            TorchEngine(EngineSpec(tiny.exact_spec(talker)), tiny.CPU),
-            renderer_for(job, inputs),
-        )
+        engine = TorchEngine(EngineSpec(tiny.exact_spec(talker)), tiny.CPU)
+        renderer = renderer_for(job, inputs)
         async with (
             running_code(job, inputs, {}, tmp_path) as code,
             (gateway := Gateway()).serving(),
@@ -166,10 +164,10 @@ def test_each_call_gets_its_result_or_its_error_as_text_that_is_not_trained(play
             "required": ["a"],
         },
     }
-    results, decode = (
-        set(),
-        renderer_for(job_with(model=str(talker)), inputs_of(talker)).vocabulary.tokenizer.decode,
-    )
+    results = set()
+    decode = renderer_for(
+        job_with(model=str(talker)), inputs_of(talker)
+    ).vocabulary.tokenizer.decode
     for sample in group.samples:
         ((trace,), (messages,)) = sample.traces, threads(sample)
         own = [message["content"] for message in messages if message["role"] == "tool"]

@@ -124,10 +124,8 @@ def test_a_job_that_would_fill_the_disk_is_refused_before_it_trains(server, job_
 
 def test_a_folder_of_format_1_opens_whole_and_goes_on(server):
     folder = shutil.copytree(FORMATS / "1", server.storage / "jobs/format-1")
-    before, stored = (
-        plain_model(folder / "checkpoints/step-000002/model"),
-        read_lines(folder / "metrics.jsonl"),
-    )
+    before = plain_model(folder / "checkpoints/step-000002/model")
+    stored = read_lines(folder / "metrics.jsonl")
     assert server.client.metrics("format-1") == stored
     assert server.command("resume", "format-1", "--set", "train.steps=3").returncode == 0
     run = server.finish("format-1")

@@ -30,11 +30,9 @@ class Flaky(TorchEngine):
 def test_a_failed_scoring_is_retried_on_the_same_samples_and_never_becomes_zeros(
     bus, models, failures
 ):
-    streams, name, sent = (
-        Streams(bus, "attempt"),
-        score_stream("math"),
-        list(map(tiny.group_of, range(3))),
-    )
+    streams = Streams(bus, "attempt")
+    name = score_stream("math")
+    sent = list(map(tiny.group_of, range(3)))
     streams.create([name, READY])
     for group in sent:
         bus.redis.xadd(
@@ -69,10 +67,8 @@ def test_two_teachers_in_one_worker_score_at_the_same_time(bus, models):
     instances = []
     for name in "ab":
         bus.redis.xadd(streams.key(name), {"number": 0, "body": encode_group(tiny.group_of(0))})
-        groups, engine = (
-            Consumer(streams, name, "teacher", decode_group),
-            Meeting(EngineSpec(tiny.exact_spec(models())), tiny.CPU),
-        )
+        groups = Consumer(streams, name, "teacher", decode_group)
+        engine = Meeting(EngineSpec(tiny.exact_spec(models())), tiny.CPU)
         instances.append(Instance(groups, engine, turns.take, 1.0, None))
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda instance: instance.work(1), instances))

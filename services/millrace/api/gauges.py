@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import get_args
 
@@ -13,6 +13,7 @@ from redis import RedisError
 from millrace.api.routes import Backend
 from millrace.bus.board import Board
 from millrace.job.folder import STATES
+from millrace.monitor import gauges
 from millrace.vocabulary import Role
 
 
@@ -26,20 +27,17 @@ class Gauges(Collector):
         with suppress(RedisError):
             roles = Counter(worker.role for worker in Board(self._backend.bus).workers())
         states = Counter(job.state for job in jobs)
-        yield _by("jobs", "Jobs in the storage folder", "state", {s: states[s] for s in STATES})
+        yield from gauges(
+            "jobs", "Jobs in the storage folder", {s: states[s] for s in STATES}, "state"
+        )
         if roles is not None:
-            yield _by("workers", "Live workers", "role", {r: roles[r] for r in get_args(Role)})
+            yield from gauges(
+                "workers", "Live workers", {r: roles[r] for r in get_args(Role)}, "role"
+            )
         for name, text, value in (
             ("job_stalled", "1 while the first job makes no progress", any(j.stall for j in jobs)),
             ("redis_up", "1 while the api can use Redis", roles is not None),
             ("storage_free_bytes", "Free on the storage folder's disk", disk.free),
             ("storage_size_bytes", "The size of the storage folder's disk", disk.total),
         ):
-            yield GaugeMetricFamily(f"millrace_{name}", text, float(value))
-
-
-def _by(name: str, text: str, label: str, values: Mapping[str, int]) -> GaugeMetricFamily:
-    family = GaugeMetricFamily(f"millrace_{name}", text, labels=[label])
-    for key, value in values.items():
-        family.add_metric([key], value)
-    return family
+            yield from gauges(name, text, {"": value})

@@ -87,10 +87,8 @@ def as_tar(root: Path, paths: Iterable[Path]) -> Iterator[bytes]:
     with ExitStack() as stack:
         files = {p: stack.enter_context(p.open("rb")) for p in sorted(paths) if p.is_file()}
         for path, file in files.items():
-            member, stat = (
-                tarfile.TarInfo(path.relative_to(root).as_posix()),
-                os.stat(file.fileno()),
-            )
+            member = tarfile.TarInfo(path.relative_to(root).as_posix())
+            stat = os.stat(file.fileno())
             member.size, member.mtime = stat.st_size, round(stat.st_mtime)
             yield member.tobuf()
             # `tarfile` alone would hold each whole in memory.

@@ -17,7 +17,7 @@ from millrace.api.overview import Overview
 from millrace.api.routes import Backend, Folder, router
 from millrace.api.submissions import QueueFull, Submissions
 from millrace.bus.connection import Bus
-from millrace.errors import Refusal
+from millrace.errors import Refusal, located
 from millrace.job.folder import Conflict, Superseded
 from millrace.job.storage import Storage
 from millrace.settings import Settings
@@ -78,8 +78,7 @@ def create_app(settings: Settings) -> FastAPI:
 def _answer(request: Request, error: Exception) -> JSONResponse:
     status, detail = 422, str(error)
     if isinstance(error, RequestValidationError):
-        faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-        detail = "\n".join(faults)
+        detail = "\n".join(located(error.errors()))
     elif isinstance(error, RedisError):
         status, detail = 503, f"Redis cannot be used: {error}"
     elif isinstance(error, Superseded | FileNotFoundError):

@@ -68,10 +68,8 @@ def _candidates(written: str) -> Iterator[CallFormat]:
     pieces = re.split("|".join(word for pair in ARGUMENTS.items() for word in pair), after)
     if opener and len(pieces) == 5:
         first, assignment, between, _, last = pieces
-        start, stop = (
-            commonprefix([first[::-1], between[::-1]])[::-1],
-            commonprefix([between, last]),
-        )
+        start = commonprefix([first[::-1], between[::-1]])[::-1]
+        stop = commonprefix([between, last])
         pair = f"{_loose(start)}{_NAME}{_loose(assignment)}(.*?)(?=\\n?{_loose(stop)})"
         yield CallFormat(opener, _Pairs(re.compile(pair, re.DOTALL)), typed=False)
 

@@ -10,9 +10,9 @@ from os.path import commonprefix
 from typing import Any
 
 from millrace.data import calls
-from millrace.data.rows import Message
 from millrace.data.tokenizer import Vocabulary
 from millrace.errors import Refusal, describe
+from millrace.vocabulary import Message
 
 Tools = Sequence[Mapping[str, Any]] | None
 
@@ -154,10 +154,8 @@ class Chat:
     @cached_property
     def _turn_end(self) -> re.Pattern[str]:
         """Matches a stop token, or the control token with which the template closes an answer."""
-        vocabulary, after = (
-            self.vocabulary,
-            self._closed(call_message(_MARK, [])).partition(_MARK)[2],
-        )
+        vocabulary = self.vocabulary
+        after = self._closed(call_message(_MARK, [])).partition(_MARK)[2]
         ends = vocabulary.tokenizer.convert_ids_to_tokens(list(vocabulary.stop_ids))
         ends += vocabulary.markers.findall(after)[:1]
         return re.compile("|".join(re.escape(end) for end in ends if end) or "(?!)")

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from millrace.data.chat import Chat
-from millrace.data.rows import Message, Row
+from millrace.data.rows import Row
 from millrace.data.tokenizer import Vocabulary
 from millrace.errors import Refusal
-from millrace.vocabulary import Ids
+from millrace.vocabulary import Ids, Message, conversation
 
 _MAX_TOKEN_CHARACTERS = 32  # on average, in any real text
 
@@ -42,10 +42,10 @@ class Renderer:
             raise Refusal(f"{row.place}: {error}") from error
 
     def messages(self, prompt: str | list[Message]) -> list[Message]:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = conversation(prompt)
         if self.system is not None and messages[0]["role"] != "system":
             return [{"role": "system", "content": self.system}, *messages]
-        return list(messages)
+        return messages
 
     @cached_property
     def verbatim(self) -> "Renderer":

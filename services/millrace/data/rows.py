@@ -7,13 +7,12 @@ from string import Formatter
 from typing import Any
 
 from millrace.errors import Refusal
+from millrace.vocabulary import Message, conversation
 
 MAX_NESTING = 64
 _OWN_FIELDS = ("prompt", "answer", "agent")
 _MEDIA_FIELDS = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 _TEXT_ONLY = "Millrace trains on text only"
-
-Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -70,8 +69,7 @@ class Layout:
             return prompt, as_tools(record.get("tools"))
         prompt = _messages(request.get("input"), "responses_create_params.input")
         if instructions := request.get("instructions"):
-            asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            prompt = [{"role": "system", "content": instructions}, *asked]
+            prompt = [{"role": "system", "content": instructions}, *conversation(prompt)]
         return prompt, as_tools(request.get("tools"))
 
     def _agent(self, record: dict[str, Any]) -> str:

@@ -2,12 +2,13 @@
 
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from millrace.errors import Refusal
 from millrace.rewards.styles import verdict_of
+from millrace.usercode.results import then
 
 
 class Environment:
@@ -24,11 +25,11 @@ class Environment:
     def __call__(self, method: str, argument: str) -> Any:
         if method == "reset":
             self._instance = instance = self._kind()
-            return _then(instance.reset(json.loads(argument)), _opening)
+            return then(instance.reset(json.loads(argument)), _opening)
         if method == "step":
-            return _then(self._instance.step(argument), _outcome)
+            return then(self._instance.step(argument), _outcome)
         closing, self._instance = getattr(self._instance, "close", lambda: None), None
-        return _then(closing(), lambda _: None)
+        return then(closing(), lambda _: None)
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,7 @@ class Program:
             raise Refusal(f"{reference} must take two arguments: endpoint and row") from None
 
     def __call__(self, endpoint: dict[str, str], row: str) -> Any:
-        return _then(self._play(Endpoint(**endpoint), json.loads(row)), verdict_of)
-
-
-def _then(result: Any, read: Callable[[Any], Any]) -> Any:
-    async def later(pending: Awaitable[Any]) -> Any:
-        return read(await pending)
-
-    return later(result) if inspect.isawaitable(result) else read(result)
+        return then(self._play(Endpoint(**endpoint), json.loads(row)), verdict_of)
 
 
 def _opening(result: object) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 from docstring_parser import parse
 from pydantic import Field, PydanticUserError, ValidationError, create_model
 
-from millrace.errors import Refusal, describe
+from millrace.errors import Refusal, describe, located
 from millrace.usercode.jail import Run
 from millrace.usercode.sandbox import require_sandbox, run_sandboxed
 
@@ -66,10 +66,7 @@ class Tool:
         try:
             checked = self._arguments.model_validate(arguments)
         except ValidationError as error:
-            faults = (
-                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()
-            )
-            return f"Error: {'; '.join(faults)}", True
+            return f"Error: {'; '.join(located(error.errors()))}", True
         values = dict(zip(self._names, dict(checked).values(), strict=True))
         try:
             result = self._function(

@@ -51,10 +51,8 @@ def _fetch(settings: Settings, job_id: str, wait: Wait, digest: str) -> Path:
 
 
 def _download(settings: Settings, url: str, path: Path) -> None:
-    headers, digest = (
-        {"Authorization": f"Bearer {settings.secret('worker_secret')}"},
-        hashlib.sha256(),
-    )
+    headers = {"Authorization": f"Bearer {settings.secret('worker_secret')}"}
+    digest = hashlib.sha256()
     with (
         httpx.Client(verify=settings.trust(), trust_env=False, timeout=20) as api,
         api.stream("GET", url, headers=headers) as reply,

@@ -120,10 +120,8 @@ class Checkpoints:
         job = self._plan.job
         if not (job.eval and job.eval.keep_best):
             return None
-        steps, first = (
-            {*self._attempt.folder.checkpoints(), self._step, *coming},
-            next(iter(job.eval_sets)),
-        )
+        steps = {*self._attempt.folder.checkpoints(), self._step, *coming}
+        first = next(iter(job.eval_sets))
         rewards = {
             line["step"]: line["reward"]
             for line in self._journal.evaluations

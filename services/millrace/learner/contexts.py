@@ -10,11 +10,11 @@ from millrace.data.prompts import Overlong, Renderer
 from millrace.data.rows import Row
 from millrace.objectives import sdpo
 from millrace.objectives.settings import Algorithm
-from millrace.vocabulary import Group, Ids, Sample, Thread, Trace
+from millrace.vocabulary import Group, Ids, Sample, Thread, Trace, followed_by
 
 # Bare on purpose: a small model answers a closing instruction instead of the question.
-_SOLUTION = "\n\nA correct answer:\n{}"
-_FEEDBACK = "\n\nFeedback on an earlier attempt:\n{}"
+_SOLUTION = "A correct answer:\n{}"
+_FEEDBACK = "Feedback on an earlier attempt:\n{}"
 
 
 def contexts_for(
@@ -67,7 +67,7 @@ def _teacher_prompt(
             if text
         ]
         try:
-            return renderer.encode([_extended(row, "".join(shown))], room)[0]
+            return renderer.encode([_extended(row, "\n\n".join(shown))], room)[0]
         except Overlong:
             solution, feedback = solution[: len(solution) // 2], feedback[: len(feedback) // 2]
     return None
@@ -83,8 +83,5 @@ def _without(markers: re.Pattern[str], text: str) -> str:
 
 def _extended(row: Row, text: str) -> Row:
     if isinstance(row.prompt, str):
-        return replace(row, prompt=row.prompt + text)
-    *earlier, last = row.prompt
-    if last["role"] != "user":
-        return replace(row, prompt=[*row.prompt, {"role": "user", "content": text.lstrip()}])
-    return replace(row, prompt=[*earlier, {**last, "content": last["content"] + text}])
+        return replace(row, prompt=f"{row.prompt}\n\n{text}")
+    return replace(row, prompt=followed_by(row.prompt, text))

@@ -74,9 +74,7 @@ class Crew:
 
     @property
     def leaving(self) -> bool:
-        """Whether any of the learner's ranks has been told to stop."""
-        draining = any(w.id in self._ranks and w.state == "draining" for w in self.workers)
-        return draining or self._lease.worker.leaving
+        return self._lease.leaving(self._ranks, self.workers)
 
     @property
     def silent_ranks(self) -> list[int]:

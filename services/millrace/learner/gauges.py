@@ -1,9 +1,8 @@
 """The running job's latest figures, for Prometheus. They vanish with the attempt."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
-from typing import Any
+from typing import get_args
 
 from prometheus_client import REGISTRY, Counter
 from prometheus_client.core import GaugeMetricFamily
@@ -13,14 +12,17 @@ from millrace.learner.batches import Entry
 from millrace.learner.exchange import clear_backlog
 from millrace.learner.summary import Line
 from millrace.learner.watch import BOTTLENECK
+from millrace.monitor import gauges
+from millrace.vocabulary import Fate
 
 STEPS = Counter("millrace_steps", "Steps trained")
 TOKENS = Counter("millrace_trained_tokens", "Prompt and completion tokens trained")
 GROUPS = Counter("millrace_groups", "Groups in the ledger", ["fate"])
-for _fate in ("trained", "filtered", "failed"):
+for _fate in get_args(Fate):
     GROUPS.labels(_fate)
 
 MAX_LABELS = 20  # agents, teachers or evaluation sets
+_LATEST = "The latest in the job's history"
 _TURNS = ("turns", "tool_calls", "tool_errors", "tool_seconds")
 _SCOPED = (
     *_TURNS,
@@ -63,22 +65,12 @@ class Gauges(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         line = self._step
-        yield from _family("step_number", {(): line.get("step")})
+        yield from gauges("step_number", _LATEST, {"": line.get("step")})
         for key in _WHOLE:
-            yield from _family(f"step_{key}", {(): line.get(key)})
+            yield from gauges(f"step_{key}", _LATEST, {"": line.get(key)})
         for scope, names in self._scopes.items():
             for key in _SCOPED:
-                values = {(name,): line.get(f"{scope}/{name}/{key}") for name in names}
-                yield from _family(f"by_{scope}_{key}", values, scope)
-        sets = islice(self._evaluations, MAX_LABELS)
-        yield from _family("eval_reward", {(each["set"],): each["reward"] for each in sets}, "set")
-
-
-def _family(
-    name: str, values: Mapping[Any, float | None], *labels: str
-) -> Iterator[GaugeMetricFamily]:
-    family = GaugeMetricFamily(f"millrace_{name}", "The latest in the job's history", labels=labels)
-    for label, value in values.items():
-        if value is not None:
-            family.add_metric(label, value)
-    yield from [family] if family.samples else []
+                values = {name: line.get(f"{scope}/{name}/{key}") for name in names}
+                yield from gauges(f"by_{scope}_{key}", _LATEST, values, scope)
+        rewards = {each["set"]: each["reward"] for each in self._evaluations[:MAX_LABELS]}
+        yield from gauges("eval_reward", _LATEST, rewards, "set")

@@ -2,8 +2,9 @@
 
 import threading
 import time
+from collections.abc import Sequence
 
-from millrace.bus.board import Record
+from millrace.bus.board import Heartbeat, Record
 from millrace.bus.presence import Presence
 
 # A lease also vanishes when Redis restarts, and its holder should be the first to take it again.
@@ -27,6 +28,10 @@ class Lease:
             self.held = board.hold(self.worker.id, None)
             self._standing_by = not self.held
             return self.held
+
+    def leaving(self, ranks: Sequence[str], workers: Sequence[Heartbeat]) -> bool:
+        """Whether any of the learner's ranks has been told to stop."""
+        return self.worker.leaving or any(w.id in ranks and w.state == "draining" for w in workers)
 
     def release(self) -> None:
         with self._guard:

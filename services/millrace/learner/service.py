@@ -54,14 +54,10 @@ def serve(settings: Settings) -> NoReturn:
 
 def _lead(lease: Lease, settings: Settings, trainers: Trainers) -> None:
     """Until any rank is told to stop."""
-    worker, storage = lease.worker, Storage(settings.storage)
-
-    def leaving() -> bool:
-        others = worker.board.workers() if len(trainers.ids) > 1 else []
-        return worker.leaving or any(w.id in trainers.ids and w.state == "draining" for w in others)
+    worker, storage, ranks = lease.worker, Storage(settings.storage), trainers.ids
 
     with repeating(lease.renew, 0.25):
-        while not leaving():
+        while not lease.leaving(ranks, worker.board.workers() if len(ranks) > 1 else []):
             if not (lease.take() and (queue := storage.queue())):
                 time.sleep(POLL_SECONDS)
                 continue
@@ -100,8 +96,7 @@ def _attempt(folder: JobFolder, lease: Lease, settings: Settings, trainers: Trai
         try:
             _refuse_repeats(status, fault)
             journal = outer.enter_context(Journal(attempt, status))
-            step = journal.start.step
-            log.info("attempt %d at job %s, from step %d", attempt.number, folder.path.name, step)
+            log.info("job %s starts from step %d", folder.path.name, journal.start.step)
             attempt.write(
                 "provenance.json", _provenance(folder, settings, trainers).model_dump_json()
             )

@@ -14,10 +14,6 @@ class Hint(NamedTuple):
     demonstration: int | None  # a sibling's index in the group
     feedback: str | None
 
-    @property
-    def teaches(self) -> bool:
-        return self.demonstration is not None or self.feedback is not None
-
 
 def hints(
     rewards: Sequence[float | None], feedback: Sequence[str | None], algorithm: Algorithm

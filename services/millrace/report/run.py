@@ -76,11 +76,9 @@ def read_run(path: Path, status: Status | None = None) -> Run:
 
 def _metrics(job: Job, lines: Iterable[Line]) -> tuple[dict[str, Values], Counter[str]]:
     """As columns, so that a long job takes little memory."""
-    columns, lacks, size = (
-        {key: array("d") for key in _KEYS},
-        Counter[str](),
-        job.sampling.group_size,
-    )
+    columns = {key: array("d") for key in _KEYS}
+    lacks = Counter[str]()
+    size = job.sampling.group_size
     for line in lines:
         broken = line.get("skipped_updates") or line.get("loss", 0) is None
         line |= {

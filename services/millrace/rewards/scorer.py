@@ -14,7 +14,7 @@ from millrace.errors import Refusal
 from millrace.rewards.styles import Reward
 from millrace.usercode.pool import Function, Pool
 from millrace.usercode.process import Failed, Overdue
-from millrace.vocabulary import Mishap
+from millrace.vocabulary import Mishap, conversation
 
 _RETRIES = 2
 
@@ -41,11 +41,6 @@ class Case:
     # Of episodes with several turns: the policy's text in each, and all that followed the prompt.
     turns: Sequence[Sequence[str]] = ()
     exchanges: Sequence[Sequence[Mapping[str, Any]]] = ()
-
-    @property
-    def opening(self) -> list[Any]:
-        asked = self.prompt
-        return [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
 
     @property
     def replies(self) -> Sequence[Sequence[Mapping[str, Any]]]:
@@ -94,7 +89,7 @@ class Scorer:
             context |= {"steps": case.steps, "messages": case.replies}
             batches = [(texts, context)]
         elif function.about["messages"]:
-            chats = ([*case.opening, *each] for each in case.replies)
+            chats = ([*conversation(case.prompt), *each] for each in case.replies)
             batches = [
                 ([t], context | {"messages": [c]}) for t, c in zip(texts, chats, strict=True)
             ]

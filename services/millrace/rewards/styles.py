@@ -3,13 +3,14 @@
 import inspect
 import json
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from millrace.errors import Refusal
 from millrace.rewards.checks import answer_of
 from millrace.rewards.programs import code
+from millrace.usercode.results import then
 
 
 class Reward:
@@ -48,11 +49,7 @@ class Reward:
             result = self._function(**taken | dict(self._options))
         else:
             result = self._function(texts[0], record, **self._given(*context["messages"]))
-
-        async def later(pending: Awaitable[Any]) -> list[dict[str, Any]]:
-            return self._verdicts(await pending, len(texts))
-
-        return later(result) if inspect.isawaitable(result) else self._verdicts(result, len(texts))
+        return then(result, lambda found: self._verdicts(found, len(texts)))
 
     def _given(self, messages: list[Any] | None = None) -> dict[str, Any]:
         return ({"messages": messages} if self._reads_messages else {}) | dict(self._options)

@@ -10,9 +10,8 @@ import numpy as np
 
 from millrace.data.calls import Call, Malformed
 from millrace.data.chat import Chat, Tools, call_message
-from millrace.data.rows import Message
 from millrace.engines.protocol import Completion
-from millrace.vocabulary import Finish, Ids, Sample, Thread, Trace
+from millrace.vocabulary import Finish, Ids, Message, Sample, Thread, Trace
 
 # Takes the tokens so far, the turn's number, its token limit, stop strings, and the episode.
 Generate = Callable[[Ids, int, int, Sequence[str], object], Awaitable[Completion]]

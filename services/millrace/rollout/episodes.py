@@ -85,10 +85,8 @@ class Episodes:
                     played = [
                         tasks.create_task(self._player.play(agent, prompt, d)) for d in dialogues
                     ]
-                found, own = (
-                    [each.sample() for each in dialogues],
-                    [task.result() for task in played],
-                )
+                found = [each.sample() for each in dialogues]
+                own = [task.result() for task in played]
             else:
                 found, own = [*await self._answers(prompt)], [Verdict()] * prompt.samples
         error = next((verdict.error for verdict in own if verdict.error), None)

@@ -21,7 +21,7 @@ from starlette.routing import Route
 from millrace.data.calls import Malformed
 from millrace.data.chat import with_arguments
 from millrace.data.rows import as_message, as_tools
-from millrace.errors import Refusal
+from millrace.errors import Refusal, located
 from millrace.rollout.dialogue import Dialogue, Reply
 
 MODEL = "policy"
@@ -101,8 +101,7 @@ class Gateway:
             asked = _Asked.model_validate_json(await request.body())
             messages = [as_message(m, f"'messages[{i}]") for i, m in enumerate(asked.messages)]
         except ValidationError as error:
-            first = error.errors()[0]
-            return _error(400, f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
+            return _error(400, located(error.errors())[0])
         except (ValueError, ClientDisconnect) as error:
             return _error(400, str(error))
         tools = None if asked.tool_choice == "none" else as_tools(asked.tools)

@@ -11,7 +11,6 @@ from typing import Any
 
 from millrace.data.calls import Call, Malformed
 from millrace.data.prompts import Renderer
-from millrace.data.rows import Message
 from millrace.errors import Refusal
 from millrace.job.code import Code
 from millrace.job.sections import Agent
@@ -19,7 +18,7 @@ from millrace.rewards.scorer import Verdict
 from millrace.rollout.dialogue import Dialogue
 from millrace.rollout.gateway import Gateway
 from millrace.usercode.process import Failed, Overdue
-from millrace.vocabulary import Prompt
+from millrace.vocabulary import Message, Prompt, followed_by
 
 Act = Callable[[str, str], Awaitable[Any]]  # calls a method of the environment
 
@@ -70,7 +69,7 @@ class Player:
         try:
             async with asyncio.timeout(agent.timeout):
                 if act and (opening := await act("reset", prompt.row)):
-                    messages = _followed_by(messages, self._shown(agent, opening))
+                    messages = followed_by(messages, self._shown(agent, opening))
                 while reply := await dialogue.reply(messages, tools):
                     if reply.calls and not dialogue.spent():
                         results = (
@@ -101,15 +100,11 @@ class Player:
         if isinstance(call, Malformed):
             text, failed = f"Error: {call}", True
         elif name not in known:
-            text, failed = (
-                f"Error: there is no tool {name!r:.80}; there is {', '.join(known)}",
-                True,
-            )
+            text = f"Error: there is no tool {name!r:.80}; there is {', '.join(known)}"
+            failed = True
         else:
-            arguments, function = (
-                {"arguments": call[1], "row": prompt.row},
-                self.code.functions[known[name]],
-            )
+            arguments = {"arguments": call[1], "row": prompt.row}
+            function = self.code.functions[known[name]]
             try:
                 text, failed = await self.code.pool.call(function, arguments, agent.tool_timeout)
             except (Overdue, Failed) as error:
@@ -152,12 +147,6 @@ class Player:
             gap = f"\n[{len(text) - 2 * half} characters left out]\n"
             text = text[:half] + gap + text[len(text) - half :]
         return text.encode(errors="replace").decode()
-
-
-def _followed_by(messages: list[Message], text: str) -> list[Message]:
-    if messages[-1]["role"] != "user":
-        return [*messages, {"role": "user", "content": text}]
-    return [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}\n\n{text}"}]
 
 
 def _total(steps: list[dict[str, Any]], hide: Callable[[str], str]) -> Verdict:

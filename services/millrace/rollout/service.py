@@ -30,19 +30,15 @@ from millrace.settings import Settings, job_secrets
 
 def serve(settings: Settings) -> NoReturn:
     device = pick_device(settings.device)
-    worker, shelf = (
-        Presence("rollout", settings, identify(device)),
-        Shelf(device, settings.vllm_args),
-    )
+    worker = Presence("rollout", settings, identify(device))
+    shelf = Shelf(device, settings.vllm_args)
     follow(worker, lambda session: asyncio.run(_serve_attempt(session, shelf, settings)))
 
 
 async def _serve_attempt(session: Session, shelf: Shelf, settings: Settings) -> None:
     record, worker = session.record, session.worker
-    job, inputs = (
-        parse_job(record.job),
-        fetched(settings, record.job_id, record.files, session.wait),
-    )
+    job = parse_job(record.job)
+    inputs = fetched(settings, record.job_id, record.files, session.wait)
     async with AsyncExitStack() as stack:
         enter, devices = stack.enter_context, job.rollout.tensor_parallel
         code = running_code(job, inputs, job_secrets(job.secrets), settings.cache)

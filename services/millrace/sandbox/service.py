@@ -9,6 +9,7 @@ from fastapi import FastAPI, Header, HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Counter, generate_latest
 from pydantic import BaseModel, Field, ValidationError
 
+from millrace.errors import located
 from millrace.settings import Settings, bears
 from millrace.usercode.jail import Outcome, Run, SandboxFault, run_jailed
 from millrace.usercode.sandbox import require_sandbox
@@ -40,7 +41,7 @@ def serve(settings: Settings) -> None:
             order = Run(**Order.model_validate_json(await request.body()).model_dump())
             outcome = await anyio.to_thread.run_sync(run_jailed, order, limiter=cores)
         except ValidationError as error:
-            raise HTTPException(422, error.errors()[0]["msg"]) from None
+            raise HTTPException(422, located(error.errors())[0]) from None
         except SandboxFault as error:
             raise HTTPException(503, str(error)) from None
         RUNS.labels(outcome.overrun or "nothing").inc()

@@ -25,10 +25,8 @@ from millrace.teacher.instance import Instance
 
 def serve(settings: Settings) -> NoReturn:
     device = pick_device(settings.device)
-    worker, shelf = (
-        Presence("teacher", settings, identify(device)),
-        Shelf(device, settings.vllm_args),
-    )
+    worker = Presence("teacher", settings, identify(device))
+    shelf = Shelf(device, settings.vllm_args)
     follow(worker, lambda session: _serve_attempt(session, shelf, settings))
 
 

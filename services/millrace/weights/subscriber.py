@@ -126,7 +126,7 @@ class Subscriber:
             if header.base != self.version:
                 raise ValueError(f"a delta patches version {header.base}, not {self.version}")
             # Read whole before the first write, so that a broken stream costs nothing.
-            parts = list(self._until_checksum(stream))
+            parts = list(self._until_checksum(stream, 2))
             if relay:
                 relay.relay_delta([first, *parts])
             with self._copy:
@@ -138,7 +138,8 @@ class Subscriber:
                 relay.withdraw()
             self._host = None  # freed before the next is made
             self._host = pieces.allocate(header.tensors)
-            last = self._write(header.version, self._until_checksum(stream), whole=True)
+            # A relay's snapshot is followed by the deltas that mend it.
+            last = self._write(header.version, self._until_checksum(stream, 3), whole=True)
             if relay:
                 relay.relay_snapshot(self.version or 0, self._host.tensors, last.checksum)
 
@@ -159,10 +160,10 @@ class Subscriber:
         logs.context["step"] = version + 1
         return part
 
-    def _until_checksum(self, stream: Iterator[Part]) -> Iterator[Part]:
-        """No honest version is much longer than its tensors."""
+    def _until_checksum(self, stream: Iterator[Part], times: int) -> Iterator[Part]:
+        """Refuses more than `times` the size of the tensors, which no honest version has."""
         tensors = self._host.tensors.values() if self._host else ()
-        room = sum(3 * tensor.nbytes + 4096 for tensor in tensors) + 1024
+        room = sum(times * tensor.nbytes + 4096 for tensor in tensors) + 1024
         for part in stream:
             if (room := room - part.ByteSize() - 64) < 0:
                 raise ValueError("a version is longer than its tensors")
