@@ -1,0 +1,188 @@
+name: one teacher
+seed: 1
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+  revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+  trust_remote_code: false
+  lora:
+  freeze_router: false
+  weights_dtype: bfloat16
+  compute_dtype: auto
+data:
+- path:
+  - ../data/larger-train.jsonl
+  hub:
+  config:
+  split: train
+  revision:
+  reasoning_gym:
+  size: 10000
+  seed: 0
+  options: {}
+  agent: numbers
+  weight:
+  columns: {}
+  template:
+- path:
+  - ../data/last-word-train.jsonl
+  hub:
+  config:
+  split: train
+  revision:
+  reasoning_gym:
+  size: 10000
+  seed: 0
+  options: {}
+  agent: words
+  weight:
+  columns: {}
+  template:
+prompt:
+  system: Answer briefly.
+  template:
+  template_args: {}
+reward:
+- use: ../rewards.py:first_number
+  name:
+  weight: 1.0
+include: []
+requirements: []
+secrets: []
+agents:
+  words:
+    reward:
+    - use: ../rewards.py:only_word
+      name:
+      weight: 1.0
+    algorithm:
+    tools: []
+    environment:
+    program:
+    max_turns: 8
+    episode_tokens:
+    max_length:
+    timeout: 1800.0
+    tool_timeout: 60.0
+    max_output: 4000
+algorithm:
+  name: mopd
+  estimator: opd
+  advantage_clip:
+  outcome_weight: 0.0
+  surrogate: reinforce
+  anchor: current
+  correction:
+    kind: mask
+    low: 0.2
+    high: 5.0
+  kl:
+  reduction: token_mean
+  mask_truncated: false
+teachers:
+  numbers:
+    engine: auto
+    tensor_parallel: 1
+    path: arm:numbers specialist
+    revision:
+    trust_remote_code: false
+    dtype:
+    max_length:
+    pool:
+default_teacher:
+strict: false
+share_teachers: true
+sampling:
+  group_size: 8
+  max_tokens: 12
+  temperature: 1.0
+  stop: []
+train:
+  steps: 20
+  epochs:
+  shuffle: true
+  groups_per_step: 8
+  minibatches: 1
+  max_staleness: 1
+  max_tries: 10
+  learning_rate: 3e-05
+  schedule: constant
+  warmup_steps: 0
+  min_learning_rate: 0.0
+  betas:
+  - 0.9
+  - 0.999
+  adam_eps: 1e-08
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  pack_tokens:
+  activation_checkpointing: auto
+  compile: false
+eval:
+  data:
+  holdout:
+  rows:
+  samples: 1
+  temperature: 1.0
+  max_tokens:
+  success_threshold: 1.0
+  every: 10
+  sets:
+    numbers:
+      data:
+      - path:
+        - ../data/larger-test.jsonl
+        hub:
+        config:
+        split: train
+        revision:
+        reasoning_gym:
+        size: 10000
+        seed: 0
+        options: {}
+        agent: numbers
+        weight:
+        columns: {}
+        template:
+      holdout:
+      rows:
+      samples: 1
+      temperature: 1.0
+      max_tokens:
+      success_threshold: 1.0
+    words:
+      data:
+      - path:
+        - ../data/last-word-test.jsonl
+        hub:
+        config:
+        split: train
+        revision:
+        reasoning_gym:
+        size: 10000
+        seed: 0
+        options: {}
+        agent: words
+        weight:
+        columns: {}
+        template:
+      holdout:
+      rows:
+      samples: 1
+      temperature: 1.0
+      max_tokens:
+      success_threshold: 1.0
+  keep_best: false
+checkpoint:
+  every: 50
+  minutes: 15.0
+  keep: 2
+rollout:
+  engine: auto
+  tensor_parallel: 1
+  max_samples: 256
+  cache_gb:
+  reward_concurrency: 256
+  reward_timeout: 60.0
+  reward_timeout_score:
+  code_memory_gb: 4.0
+keep_samples: few
