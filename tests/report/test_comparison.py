@@ -1,6 +1,7 @@
 """The figures of a report, and what it warns of."""
 
 import json
+import re
 
 import pytest
 
@@ -51,6 +52,18 @@ def test_only_differences_within_the_spread_of_the_seeds_are_called_so(tmp_path)
         "Reward: the difference is within the spread of the seeds for a and b.",
         "Evaluation, after: the difference is within the spread of the seeds for a and b.",
     ]
+
+
+def test_arms_are_named_together_only_if_each_is_within_the_spread_of_each(tmp_path):
+    means = {"a": 0.1, "b": 0.2, "c": 0.3, "d": 0.55}
+    folders = [f for n, m in means.items() for f in arm(tmp_path, n, [m - 0.1, m + 0.1])]
+    assert report_of(folders).cautions[0].endswith("seeds for a, b and c; c and d.")
+
+
+def test_the_axis_of_a_share_ends_at_1_even_if_its_band_does_not(tmp_path):
+    (_, picture), *_ = report_of(arm(tmp_path, "a", [0.0, 1.0])).plots
+    ticks = [float(text) for text in re.findall(r">(-?\d\.\d+)<", picture)]
+    assert (min(ticks), max(ticks)) == (0, 1)
 
 
 def test_arms_show_their_differences_and_unequal_budgets(tmp_path):

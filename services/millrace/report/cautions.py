@@ -1,7 +1,6 @@
 """What a reader must know before trusting a comparison."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +8,6 @@ from millrace.report.comparison import Comparison
 from millrace.report.run import Run
 from millrace.report.table import Figure, Row
 
-_MAX_PAIRS = 10
 _BUDGETS: dict[str, Callable[[Run], int]] = {
     "steps": lambda run: run.steps if run.status.state == "done" else run.status.steps,
     "samples a step": lambda run: run.job.train.groups_per_step * run.job.sampling.group_size,
@@ -75,16 +73,19 @@ def _noise(comparison: Comparison, rows: Sequence[Row]) -> Iterator[str]:
     if lone := [arm.label for arm in comparison.arms if len(arm.runs) == 1]:
         yield f"With one seed, a difference cannot be told from chance: {', '.join(lone)}."
     for row in (row for row in rows if row.outcome):
-        known = [(n, f) for n, f in zip(labels, row.figures, strict=True) if f and f.runs > 1]
-        pairs = list(combinations(known, 2))
-        close = [f"{a} and {b}" for (a, first), (b, second) in pairs if _overlap(first, second)]
-        if len(close) == len(pairs) > 1 and len(known) == len(labels):
+        alike = _alike({n: f for n, f in zip(labels, row.figures, strict=True) if f and f.runs > 1})
+        if alike == [labels] and len(labels) > 2:
             yield f"{row.title}: every difference is within the spread of the seeds."
-        elif close:
-            more = f"; and {len(close) - _MAX_PAIRS} more pairs" * (len(close) > _MAX_PAIRS)
-            named = "; ".join(close[:_MAX_PAIRS]) + more
+        elif alike:
+            named = "; ".join(f"{', '.join(names[:-1])} and {names[-1]}" for names in alike)
             yield f"{row.title}: the difference is within the spread of the seeds for {named}."
 
 
-def _overlap(first: Figure, second: Figure) -> bool:
-    return abs(first.mean - second.mean) <= (first.spread or 0) + (second.spread or 0)
+def _alike(figures: Mapping[str, Figure]) -> list[list[str]]:
+    """The largest sets of arms whose bands all overlap. They meet where one of the bands begins."""
+    bands = {n: (f.mean - (f.spread or 0), f.mean + (f.spread or 0)) for n, f in figures.items()}
+    meeting = {
+        start: [name for name, (low, high) in bands.items() if low <= start <= high]
+        for start, _ in bands.values()
+    }.values()
+    return [s for s in meeting if len(s) > 1 and not any(set(s) < set(o) for o in meeting)]

@@ -31,7 +31,8 @@ def draw(plot: Plot) -> str:
     chart, curves = leather.Chart(), plot.curves
     right = max(4.0 if plot.x_title == "Step" else 0.0, *(curve.x.max() for curve in curves))
     edges = np.concatenate([curve.mean + k * curve.spread for curve in curves for k in (-1, 1)])
-    low, high = np.clip([edges.min(), edges.max()], -_LARGEST, _LARGEST)
+    share = plot.outcome and all(0 <= c.mean.min() <= c.mean.max() <= 1 for c in curves)
+    low, high = np.clip([edges.min(), edges.max()], *(0, 1) if share else (-_LARGEST, _LARGEST))
     chart.set_x_scale(across := _scale(0, right))
     chart.set_y_scale(up := _scale(low, high))
     chart.add_x_axis(tick_formatter=partial(_tick, across), name=plot.x_title)
