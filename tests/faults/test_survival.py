@@ -75,7 +75,7 @@ def test_losing_redis_rolls_nothing_back(rig):
     rig.advance(job, 4)
     rig.send(rig.child("redis").pids[0], signal.SIGKILL)
     rig.advance(job, 4)
-    assert (rig.path(job) / "logs/learner.log").read_text().count("INFO attempt") == 1
+    assert (rig.path(job) / "logs/learner.log").read_text().count("starts from step") == 1
     rig.finish(job)
 
 
