@@ -76,11 +76,8 @@ class Trainer:
             if ":" in (name := algorithm.surrogate):
                 self._surrogates[name] = as_surrogate(name, self._import(name))
         limit_memory(device, settings.memory_share or 1)
-        self.policy = Policy(settings.model, device, ranks)
+        self.policy = Policy(settings.model, device, ranks, settings.compile)
         self.policy.activation_bytes = settings.activation_bytes
-        for module in self.policy.model.modules() if settings.compile else ():
-            if type(module).__name__.endswith(("MLP", "RMSNorm")):
-                module.compile(dynamic=True)
         self.optimizer = Optimizer(self.policy, settings.adam, settings.freeze_router)
         self.companions = Companions(self.policy, self.optimizer.master, settings.algorithms)
         self._readers: list[Future[None]] = []

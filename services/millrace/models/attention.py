@@ -85,7 +85,9 @@ class TreeAttention:
         self._biases: dict[int | None, list[Tensor]] = {}
 
     def __call__(self, call: Call) -> Tensor:
-        query, key, value, bare = call.query, call.key, call.value, _bare(call)
+        # Otherwise each block's `index_select` would copy all of them first.
+        key, value = call.key.contiguous(), call.value.contiguous()
+        query, bare = call.query, _bare(call)
         if self._deep or call.softcap:
             # Each block's mask is made anew: kept, they would grow with the square of the depth.
             blocks = enumerate(query.split(self._block, 1))

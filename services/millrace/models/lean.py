@@ -30,7 +30,7 @@ def make_lean(model: nn.Module) -> None:
     for module in model.modules():
         name, parts = type(module).__name__, dict(module.named_children())
         if name.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
-            lean = _norm
+            lean = norm
         elif name.endswith("MLP") and type(parts.get("down_proj")) is nn.Linear:
             lean = _gated
         else:
@@ -56,15 +56,45 @@ def _agrees(module: nn.Module, lean: Any) -> bool:
 
 
 def _gated(module: Any, inputs: Tensor) -> Tensor:
-    def rest(gate: Tensor, up: Tensor) -> Tensor:
-        outputs: Tensor = module.down_proj(module.act_fn(gate) * up)
-        return outputs
-
-    # Recomputing stops before the product with `down_proj`, whose result is not needed again.
-    return recomputed(rest, module.gate_proj(inputs), module.up_proj(inputs))
+    return down(module, module.gate_proj(inputs), module.up_proj(inputs))
 
 
-def _norm(module: Any, inputs: Tensor) -> Tensor:
+def down(mlp: Any, gate: Tensor, up: Tensor) -> Tensor:
+    """The rest of a gated MLP, from its two projections."""
+    linear = mlp.down_proj
+    if not torch.is_grad_enabled():
+        outputs: Tensor = linear.forward(mlp.act_fn(gate).mul_(up))
+    elif type(linear) is nn.Linear and linear.bias is None:
+        apply: Any = _Down.apply
+        outputs = apply(gate, up, linear.weight, mlp.act_fn)
+    else:
+        outputs = linear(mlp.act_fn(gate) * up)
+    return outputs
+
+
+class _Down(torch.autograd.Function):
+    """Keeps neither the activation nor the product, and works in place, which leaves no gaps."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, activation: Any) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        ctx.activation = activation
+        product: Tensor = activation(gate).mul_(up)
+        return product @ weight.T
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, weight = ctx.saved_tensors
+        with torch.enable_grad():
+            active = ctx.activation(gate := gate.detach().requires_grad_())
+        of_product, of_weight = gradient @ weight, None
+        if ctx.needs_input_grad[2]:
+            of_weight = gradient.flatten(0, -2).T @ (active * up).flatten(0, -2)
+        of_up = of_product * active
+        return *torch.autograd.grad(active, gate, of_product.mul_(up)), of_up, of_weight, None
+
+
+def norm(module: Any, inputs: Tensor) -> Tensor:
     run: Any = _RmsNorm.apply if torch.is_grad_enabled() else _RmsNorm.forward
     outputs: Tensor = run(inputs, module.weight, module.variance_epsilon)
     return outputs
@@ -85,11 +115,18 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         inputs, weight = ctx.saved_tensors
-        normed, weight = inputs.to(torch.float32, copy=True), weight.float()
-        scale = (normed.norm(dim=-1, keepdim=True).square() / len(weight) + ctx.epsilon).rsqrt()
-        normed *= scale
-        wide = gradient.to(torch.float32, copy=True)
-        products = wide * normed
-        along = (products @ weight)[..., None]
-        wide.mul_(weight).addcmul_(normed, along, value=-1 / len(weight)).mul_(scale)
-        return wide.to(inputs.dtype), products.sum_to_size(weight.shape), None
+        return *norm_backward(gradient, inputs, weight, ctx.epsilon)[:2], None
+
+
+def norm_backward(
+    gradient: Tensor, inputs: Tensor, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the inputs and of the weight, and the normalised inputs in float32."""
+    normed, weight = inputs.to(torch.float32, copy=True), weight.float()
+    scale = (normed.norm(dim=-1, keepdim=True).square() / len(weight) + epsilon).rsqrt()
+    normed *= scale
+    wide = gradient.to(torch.float32, copy=True)
+    products = wide * normed
+    along = (products @ weight)[..., None]
+    wide.mul_(weight).addcmul_(normed, along, value=-1 / len(weight)).mul_(scale)
+    return wide.to(inputs.dtype), products.sum_to_size(weight.shape), normed

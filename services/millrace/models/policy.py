@@ -15,6 +15,7 @@ from torch import Tensor
 
 from millrace import pulse
 from millrace.models.attention import Attend, TreeAttention
+from millrace.models.block import shorten
 from millrace.models.device import compute_dtype, dtype_named
 from millrace.models.flex import FlexTreeAttention, flex_agrees
 from millrace.models.head import Head, in_chunks
@@ -57,7 +58,9 @@ class Policy:
     When it is sharded, every rank must make the same calls, each with its own samples.
     """
 
-    def __init__(self, spec: ModelSpec, device: torch.device, ranks: Ranks = ALONE) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: torch.device, ranks: Ranks = ALONE, compiled: bool = False
+    ) -> None:
         self.spec, self.device, self.ranks = spec, device, ranks
         self.dtype = compute_dtype(spec, device)
         self.weights_dtype = dtype_named(spec.weights_dtype)
@@ -74,8 +77,9 @@ class Policy:
             m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())
         ]
         self._root: Any = Root(model).to(device if ranks.size == 1 else "cpu")
-        if device.type == "cpu":
+        if device.type == "cpu" and not compiled:
             make_lean(model)
+            shorten(self.layers)
         calls = probe(model, self.head)
         if ranks.size > 1:
             self._root = ranks.shard(model, reversed(self.layers))
@@ -91,6 +95,9 @@ class Policy:
         self._recomputes = False
         for layer in self.layers:
             layer.forward = partial(self._run_layer, layer.forward)
+        for module in model.modules() if compiled else ():
+            if type(module).__name__.endswith(("MLP", "RMSNorm")):
+                module.compile(dynamic=True)
 
     @torch.no_grad()
     def assign(self, tensors: Mapping[str, Tensor]) -> None:

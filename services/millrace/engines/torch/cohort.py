@@ -239,17 +239,18 @@ class Cohort:
         seats, sitters = self._seating(heads)
 
         def product(left: Tensor, prompts: Tensor) -> Tensor:
-            grid = left.index_select(0, sitters).view(len(prompts), -1, left.shape[-1])
-            return (grid @ prompts).view(len(sitters), left.shape[1], -1).index_select(0, seats)
+            _, count, width = left.shape
+            grid = left.index_select(0, sitters).view(prompts.shape[0], -1, width).bmm(prompts)
+            return grid.view(sitters.shape[0], count, -1).index_select(0, seats)
 
         for store, new in zip(layer.own, (call.key, call.value), strict=True):
             store[:live, :, self._written - 1] = new[:, rows].transpose(0, 1)
         own = [store[:live].flatten(0, 1) for store in layer.own]
         keys, values = (store.flatten(0, 1) for store in layer.prompts)
         query = call.query[:, rows].transpose(0, 1).reshape(live * heads, -1, size)  # [B K, R, D]
-        products = torch.cat([product(query, keys.mT), query @ own[0].mT], -1)
+        products = torch.cat([product(query, keys.mT), query.bmm(own[0].mT)], -1)
         bias = self._bias(call.window)
         weights = attention_weights(products.view(live, -1, bias.shape[-1]), bias, call)
         shared, rest = weights.view_as(products).tensor_split([self._longest], -1)
-        outputs = product(shared, values).add_(rest.contiguous() @ own[1])
+        outputs = product(shared, values).add_(rest.contiguous().bmm(own[1]))
         return outputs.view(live, -1, outputs.shape[-1])
