@@ -34,6 +34,8 @@ class Shelf:
         engines = {name: engine for name, engine in held.items() if engine}
         if shares := [spec.memory_share or 1 for spec in specs.values() if spec.kind == "torch"]:
             limit_memory(self._device, sum(shares))
+        elif torch.cuda.is_initialized():  # an earlier job's limit must not bind vLLM
+            limit_memory(self._device, 1)
         try:
             for name in (name for name in specs if name not in engines):
                 engines[name] = self._load(specs[name])
