@@ -94,7 +94,8 @@ def _as_given(wishes: Wishes, gpus: Sequence[str], needs_teacher: bool) -> list[
             raise Refusal(f"--gpus {text}: write it as learner=0,1 or rollout=2 or teacher:POOL=3")
         role, own = parts[1], tuple(dict.fromkeys(parts[3].split(",")))
         if unknown := [name for name in own if name not in gpus]:
-            raise Refusal(f"--gpus {text}: {unknown[0]} is not among the GPUs ({', '.join(gpus)})")
+            found = ", ".join(gpus) or "none was found"
+            raise Refusal(f"--gpus {text}: {unknown[0]} is not among the GPUs ({found})")
         seats.append(Seat(role, own, parts[2], len(own) if role == "learner" else 1))
     roles = [seat.role for seat in seats]
     if (

@@ -54,7 +54,8 @@ class Watch:
         """Warns for as long as the last few steps have had nothing to learn from."""
         lack, steps = lack_of_signal(job, line), min(_BARREN_STEPS, self._journal.status.steps)
         self._barren = self._barren + 1 if lack else 0
-        warning = f"in the last {steps} steps, {lack}" if self._barren >= steps else None
+        span = f"{steps} steps" if steps > 1 else "step"
+        warning = f"in the last {span}, {lack}" if self._barren >= steps else None
         if self._barren == steps:
             log.warning("%s", warning)
         self._journal.set_status(warning=warning)
