@@ -128,7 +128,9 @@ class Cohort:
     def _grow(self) -> None:
         for layer in self._layers.values():
             if more := self._length - layer.own[0].shape[2]:
-                layer.own = [pad(each[: len(self.branches)], (0, 0, 0, more)) for each in layer.own]
+                for store in layer.own:
+                    longer = pad(store[: len(self.branches)], (0, 0, 0, more))
+                    store.resize_(longer.shape).copy_(longer)
 
     def _shrink(self) -> None:
         """Gives memory back, so that a few long samples do not keep new prompts out."""
@@ -226,9 +228,12 @@ class Cohort:
     def _layer(self, call: Call) -> _Layer:
         if call.layer not in self._layers:
             pair, prompts = (call.key, call.value), len(self._requests)
+            # Room that is reserved for growth spares the heap the gaps of outgrown stores.
+            reserved = min(self._limit, self._length + 128)
+            own = (x.new_empty(self._room, len(x), reserved, x.shape[-1]) for x in pair)
             self._layers[call.layer] = _Layer(
                 prompts=[x.new_zeros(prompts, len(x), self._longest, x.shape[-1]) for x in pair],
-                own=[x.new_zeros(self._room, len(x), self._length, x.shape[-1]) for x in pair],
+                own=[x.resize_(x[:, :, : self._length].shape).zero_() for x in own],
             )
         return self._layers[call.layer]
 
