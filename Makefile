@@ -83,7 +83,7 @@ proto: install ## Regenerate the code for proto/
 	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iproto \
 		--grpc_python_out=services --mypy_grpc_out=quiet:services proto/millrace/weights/v1/*.proto
 
-bench: install $(PEER)/installed ## Run the benchmarks, for an hour; BENCH=step_time ROWS=short runs one row
+bench: install $(PEER)/installed ## Run the benchmarks, for 1-2 hours; BENCH=step_time ROWS=short runs one row
 	for name in $(BENCH); do $(BIN)/python benchmarks/$$name.py $(ROWS) || exit; done
 
 bench-gpu: install ## Time the learner on a GPU; skips without one
