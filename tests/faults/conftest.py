@@ -1,1 +1,1 @@
-from tests.system.conftest import job_file  # noqa: F401
+from tests.system.conftest import env, job_file  # noqa: F401

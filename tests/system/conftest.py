@@ -3,9 +3,12 @@ import os
 import re
 import subprocess
 import sys
+import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 from millrace_client import Client, load_job
@@ -125,3 +128,18 @@ def server(tmp_path_factory, bubblewrap):
                 yield Server(client, storage, env | {"MILLRACE_URL": url})
         finally:
             process.terminate()
+
+
+@pytest.fixture
+def env(tmp_path):
+    """An environment whose processes and temporary files can be told from all others."""
+    (tmp_path / "tmp").mkdir()
+    marked = os.environ | {"TMPDIR": str(tmp_path / "tmp"), "MARK": uuid.uuid4().hex}
+    yield marked | {"OMP_NUM_THREADS": "1"}
+    until(lambda: not [p for p in psutil.process_iter() if has_mark(p, marked["MARK"])], seconds=10)
+
+
+def has_mark(process, mark):
+    with suppress(psutil.Error):
+        return process.environ().get("MARK") == mark
+    return False
