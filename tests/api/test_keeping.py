@@ -8,6 +8,7 @@ from fastapi.testclient import TestClient
 
 from millrace.api import submissions
 from millrace.api.service import create_app
+from millrace.job.folder import Attempt, JobFolder, Superseded
 from tests.api.conftest import DIGEST, ROWS
 
 
@@ -45,6 +46,16 @@ def test_a_paused_job_goes_to_the_back_of_the_queue(api, body):
     assert api.post("/v1/jobs/a/pause").json()["state"] == "paused"
     assert api.get("/v1/jobs/c").json()["ahead"] == 1
     assert api.post("/v1/jobs/a/resume").json()["ahead"] == 2
+
+
+def test_a_job_paused_just_as_a_learner_takes_it_stays_paused(api, body, settings):
+    api.post("/v1/jobs", json=body("a"))
+    learner = Attempt(JobFolder(settings.storage / "jobs/a"))
+    queued = learner.folder.status()
+    assert api.post("/v1/jobs/a/pause").json()["state"] == "paused"
+    with pytest.raises(Superseded):
+        learner.set_status(queued.model_copy(update={"state": "running"}))
+    assert api.get("/v1/jobs/a").json()["state"] == "paused"
 
 
 def test_deleting_a_job_frees_the_uploads_that_only_it_used(api, body, settings):

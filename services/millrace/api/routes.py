@@ -161,8 +161,7 @@ def cancel(folder: Folder, server: Server) -> JobDetail:
 @router.post("/jobs/{id}/pause")
 def pause(folder: Folder, server: Server) -> JobDetail:
     """Takes a job out of the queue. A running one is `paused` once it has saved a checkpoint."""
-    if not folder.status().ended:
-        folder.pause.touch()
+    server.submissions.pause(folder)
     return server.overview.detail(folder)
 
 

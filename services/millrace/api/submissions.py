@@ -90,6 +90,15 @@ class Submissions:
                 with suppress(OSError, Superseded):
                     leave_report(Attempt(folder), folder.status())
 
+    def pause(self, folder: JobFolder) -> None:
+        with self._writing:
+            # A queued job is paused at once, so a learner that is taking it must be fenced off.
+            while (state := folder.status().state) == "queued":
+                with suppress(Superseded):
+                    Attempt(folder).write(folder.pause.name, "")
+            if state == "running":
+                folder.pause.touch()
+
     def resume(self, folder: JobFolder, changed: Submission | None) -> None:
         """Queues the job again, from its newest checkpoint and with any changed settings."""
         before, stored = folder.job(), folder.manifest()

@@ -82,7 +82,7 @@ def _attempt(folder: JobFolder, lease: Lease, settings: Settings, trainers: Trai
     if not lease.held:
         return
     attempt = Attempt(folder)
-    # Read behind the fence, where nothing but a cancellation or a pause can change it.
+    # Read behind the fence, where nothing but a cancellation can change it.
     if (status := folder.status()).ended:
         leave_report(attempt, status)  # this attempt may have fenced off the api's
         return
