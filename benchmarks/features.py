@@ -49,7 +49,9 @@ def teachers() -> dict:
     workloads.write_rows(short := workloads.WORKLOADS["short"], rows := WORK / "rows.jsonl")
     paths = {"larger": workloads.TEACHER, "own": workloads.MODEL}
     data = [{"path": str(shutil.copy(rows, WORK / f"{a}.jsonl")), "agent": a} for a in paths]
-    return runs.time_millrace(short, rows, WORK, data=data, algorithm="mopd", teachers=paths)
+    return runs.train(
+        runs.job_for(short, rows) | {"data": data, "algorithm": "mopd", "teachers": paths}, WORK
+    )
 
 
 def check() -> dict:

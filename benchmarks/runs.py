@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -23,58 +22,81 @@ STEPS, TIMED = 8, slice(2, -2)
 PEER = [os.environ.get("PEER_PYTHON", HERE.parent / ".venv-trl/bin/python"), HERE / "peer.py"]
 
 
+class Run:
+    """A command that writes OUTPUT/metrics.jsonl, and the memory of all its processes."""
+
+    def __init__(self, command: list[object], output: Path) -> None:
+        shutil.rmtree(output, ignore_errors=True)
+        self.output, self.metrics, self.began = output, output / "metrics.jsonl", time.time()
+        self.rss = self.pss = 0
+        # Millrace tunes its allocator for itself, so its peer gets the same.
+        env = os.environ if command[0] == MILLRACE else tuned_environment()
+        with output.with_suffix(".log").open("w") as log:
+            self.process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=env)
+
+    @property
+    def family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    @property
+    def steps(self) -> int:
+        return self.metrics.read_bytes().count(b"\n") if self.metrics.exists() else 0
+
+    def alive(self) -> bool:
+        if self.process.poll():
+            sys.exit(f"the run failed; see {self.output.with_suffix('.log')}")
+        return self.process.returncode is None
+
+    def note_memory(self) -> None:
+        """Proportional sizes count a shared page once. They are slow to read, so only at peaks."""
+        with suppress(psutil.Error):
+            family = self.family
+            if (resident := sum(member.memory_info().rss for member in family)) > self.rss:
+                self.pss = max(self.pss, sum(member.memory_full_info().pss for member in family))
+                self.rss = resident
+
+    def start_seconds(self) -> float:
+        seconds = sum(step["seconds"] for step in read_lines(self.metrics))
+        return self.metrics.stat().st_mtime - seconds - self.began
+
+    def summary(self, timed: slice) -> dict[str, float]:
+        steps = read_lines(self.metrics)[timed]
+        return {
+            "seconds": statistics.fmean(step["seconds"] for step in steps),
+            "tokens": statistics.fmean(step["tokens"] for step in steps),
+            "peak_gb": self.pss / 1e9,
+            "summed_rss_gb": self.rss / 1e9,
+        }
+
+    def end(self) -> None:
+        if self.process.poll() is None:
+            self.process.kill()
+        self.process.wait()
+        shutil.rmtree(self.output / "checkpoints", ignore_errors=True)
+
+
 def measure(
     command: list[object], output: Path, timed: slice, enough: Callable[[], bool] = bool
 ) -> dict[str, float]:
-    """Runs a command that writes OUTPUT/metrics.jsonl, watching the memory of all its processes."""
-    shutil.rmtree(output, ignore_errors=True)
-    log, began, peaks = output.with_suffix(".log"), time.time(), {"rss": 0, "pss": 0}
-    # Millrace tunes its allocator for itself, so its peer gets the same.
-    env = os.environ if command[0] == MILLRACE else tuned_environment()
-    with log.open("w") as file:
-        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, env=env)
-        while process.poll() is None and not enough():
-            with suppress(psutil.Error):
-                _note_memory(psutil.Process(process.pid), peaks)
-            time.sleep(1)
-    wall = time.time() - began
-    if process.poll():
-        sys.exit(f"the run failed; see {log}")
-    process.kill()
-    process.wait()
-    shutil.rmtree(output / "checkpoints", ignore_errors=True)
-    steps = read_lines(metrics := output / "metrics.jsonl")
-    return {
-        "seconds": statistics.fmean(step["seconds"] for step in steps[timed]),
-        "tokens": statistics.fmean(step["tokens"] for step in steps[timed]),
-        "peak_gb": peaks["pss"] / 1e9,
-        "summed_rss_gb": peaks["rss"] / 1e9,
-        "start_seconds": metrics.stat().st_mtime - sum(step["seconds"] for step in steps) - began,
-        "wall_seconds": wall,
-    }
+    run = Run(command, output)
+    while run.alive() and not enough():
+        run.note_memory()
+        time.sleep(1)
+    wall = time.time() - run.began
+    run.end()
+    return run.summary(timed) | {"start_seconds": run.start_seconds(), "wall_seconds": wall}
 
 
-def _note_memory(root: psutil.Process, peaks: dict[str, int]) -> None:
-    """Proportional sizes count a shared page once. Reading them is slow, so it is done at peaks."""
-    family = [root, *root.children(recursive=True)]
-    if (resident := sum(member.memory_info().rss for member in family)) > peaks["rss"]:
-        peaks["pss"] = max(peaks["pss"], sum(member.memory_full_info().pss for member in family))
-        peaks["rss"] = resident
+def launch(job: dict[str, object], work: Path) -> tuple[list[object], Path]:
+    """The command that runs the job, and its output folder."""
+    (work / "job.json").write_text(json.dumps(job))
+    return [MILLRACE, "run", work / "job.json", "--output", work / "millrace"], work / "millrace"
 
 
 def train(
     job: dict[str, object], work: Path, timed: slice = TIMED, enough: Callable[[], bool] = bool
 ) -> dict[str, float]:
-    """`millrace run`, into WORK/millrace."""
-    (work / "job.json").write_text(json.dumps(job))
-    output = work / "millrace"
-    return measure([MILLRACE, "run", work / "job.json", "--output", output], output, timed, enough)
-
-
-def time_millrace(
-    workload: workloads.Workload, rows: Path, work: Path, **settings: object
-) -> dict[str, float]:
-    return train(job_for(workload, rows) | settings, work)
+    return measure(*launch(job, work), timed, enough)
 
 
 def job_for(workload: workloads.Workload, rows: Path) -> dict[str, object]:
