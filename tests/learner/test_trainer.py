@@ -107,7 +107,7 @@ class PlainTrainer:
 @pytest.mark.parametrize("settings", ALGORITHMS, ids=label)
 @pytest.mark.parametrize("minibatches", [1, 2])
 def test_two_steps_equal_those_of_a_plain_trainer(models, monkeypatch, settings, minibatches):
-    monkeypatch.setattr("millrace.learner.optimizer._SLICE", 7)
+    monkeypatch.setattr("millrace.models.head._SLICE", 7)
     algorithms = [algorithm_of(settings, minibatches)]
     trainer = trainer_for(models(), algorithms, minibatches=minibatches)
     plain = PlainTrainer(models())

@@ -68,3 +68,18 @@ def test_a_nearly_certain_token_keeps_its_gradient_in_bfloat16(models):
     )
     assert expected[0, 0] > 0
     torch.testing.assert_close(found, expected, atol=0, rtol=0.02)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_head_is_sliced_unless_it_caps_its_logits(models, monkeypatch, kind):
+    monkeypatch.setattr("millrace.models.head._SLICE", 7)
+    model = tiny.plain_model(models(kind))
+    weight, random = model.lm_head.weight, torch.Generator().manual_seed(0)
+    hidden = torch.randn(3, weight.shape[1], generator=random, requires_grad=True)
+    rows, tokens = torch.tensor([0, 0, 1, 2]), torch.tensor([6, 7, 0, len(weight) - 1])
+    expected = Head(model).log_softmax(hidden, 0.7)[rows, tokens]
+    gradients = torch.autograd.grad(expected.square().sum(), [hidden, weight])
+    (head := Head(model)).train_in_slices({weight: (total := torch.zeros_like(weight))})
+    (found := head.logprobs(hidden, rows, tokens, 0.7)).square().sum().backward()
+    of_weight = total if kind == "llama" else weight.grad
+    torch.testing.assert_close([found, hidden.grad, of_weight], [expected, *gradients])

@@ -6,17 +6,14 @@ With several ranks, each holds the rows of every tensor that it holds of the mod
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from millrace.errors import Refusal
 from millrace.models.loading import is_router, load_model
 from millrace.models.policy import Policy
 from millrace.models.ranks import Ranks
-
-_SLICE = 2048  # rows
 
 
 @dataclass(frozen=True)
@@ -66,10 +63,9 @@ class Optimizer:
         if ranks.size == 1 and policy.device.type == "cpu":
             # A pack reads few of its rows, and a dense gradient would be a pass over them all.
             policy.model.get_input_embeddings().sparse = True  # type: ignore[assignment]
-            head: Any = policy.model.get_output_embeddings()
-            for name, total in self.gradients.items() if type(head) is nn.Linear else ():
-                if policy.parameters[name] is head.weight and head.bias is None:
-                    head.forward = partial(_SlicedHead.apply, head.weight, total)
+            policy.head.train_in_slices(
+                {policy.parameters[name]: total for name, total in self.gradients.items()}
+            )
 
     def backward(self, loss: Tensor) -> None:
         """Adds the gradient of this rank's loss, and of the others', to the float32 total."""
@@ -110,24 +106,6 @@ class Optimizer:
     def tensors(self) -> list[Tensor]:
         moments = [tensor for state in self._adam.state.values() for tensor in state.values()]
         return [*self.master.values(), *self.gradients.values(), *moments]
-
-
-class _SlicedHead(torch.autograd.Function):
-    """Adds its weight's gradient to `total` in slices. Whole, it would fit no gap in the heap."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, total: Tensor, hidden: Tensor) -> Tensor:
-        ctx.save_for_backward(weight, hidden)
-        ctx.total = total
-        return hidden @ weight.T
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
-        weight, hidden = ctx.saved_tensors
-        slices = gradient.flatten(0, -2).split(_SLICE, 1)
-        for rows, part in zip(ctx.total.split(_SLICE), slices, strict=True):
-            rows.add_(part.T @ hidden.flatten(0, -2))
-        return None, None, gradient @ weight
 
 
 def _collect(ranks: Ranks, total: Tensor, parameter: Tensor) -> None:

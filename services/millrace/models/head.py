@@ -1,7 +1,8 @@
 """From final hidden states to logits, a chunk at a time."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from millrace.models.lean import recomputed
 
 # How many logits are widened to float32 at a time. On a CPU they stay in its cache.
 _CPU_BLOCK, _GPU_BLOCK = 2**20, 2**26
+_SLICE = 2048  # tokens of the vocabulary
 
 
 class Head:
@@ -24,56 +26,110 @@ class Head:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = copy.copy(model)
         self._model._modules = {**model._modules, model.base_model_prefix: _Bypass()}
+        self._linear: Any = model.get_output_embeddings()
+        self._sliced: Callable[[Tensor], Sequence[Tensor]] | None = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Logits [N, V] for hidden states [N, E]."""
-        logits: Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits
-        return logits.squeeze(0)
+        first, *rest = self._slices(hidden)
+        return torch.cat([first, *rest], 1) if rest else first
+
+    @torch.no_grad()
+    def train_in_slices(self, totals: Mapping[Tensor, Tensor]) -> None:
+        """Whole, the logits and the weight's gradient would fit no gap in a CPU's heap.
+
+        Acts if the logits are a bare product. `totals` has each trained parameter's gradient.
+        """
+        linear = self._linear
+        if type(linear) is nn.Linear and linear.bias is None and linear.weight in totals:
+            large = linear.weight.new_full((1, linear.in_features), 1000)  # so that a cap shows
+            if torch.equal(self(large), linear(large[None])[0]):
+                self._sliced = partial(_Slices.apply, linear.weight, totals[linear.weight])
 
     def log_softmax(self, hidden: Tensor, temperature: float) -> Tensor:
         """Float32 log-probs [N, V] at a temperature."""
-        return _log_softmax(self(hidden), temperature)
+        return _tempered(self(hidden), temperature).log_softmax(-1)
 
     def logprobs(self, hidden: Tensor, rows: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        """Entries [T] of `log_softmax`, without its table. They are sorted by row, and distinct."""
+        """Entries [T] of `log_softmax`, without its table. They must be distinct."""
         entries: Any = _Entries
-        found: Tensor = entries.apply(self(hidden), rows, tokens, temperature)
+        found: Tensor = entries.apply(rows, tokens, temperature, *self._slices(hidden))
         return found
 
+    def _slices(self, hidden: Tensor) -> Sequence[Tensor]:
+        """The columns of the logits, in equal parts but for the last."""
+        if self._sliced:
+            return self._sliced(hidden)
+        return [self._model(inputs_embeds=hidden[None], use_cache=False).logits.squeeze(0)]
 
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    return (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature
+
+
+class _Slices(torch.autograd.Function):
+    """A linear layer's outputs in slices. The weight's gradient goes straight into `total`."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, total: Tensor, hidden: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(weight, hidden)
+        ctx.total = total
+        return tuple(hidden @ part.T for part in weight.split(_SLICE))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None, Tensor]:
+        weight, hidden = ctx.saved_tensors
+        of_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        parts = zip(gradients, weight.split(_SLICE), ctx.total.split(_SLICE), strict=True)
+        for gradient, part, total in parts:
+            total.add_(gradient.T @ hidden)
+            of_hidden.add_(gradient @ part)
+        return None, None, of_hidden.to(hidden.dtype)
 
 
 class _Entries(torch.autograd.Function):
-    """The logits are overwritten, with the probabilities and then with their own gradient."""
+    """Each of S slices of the logits is overwritten: with its own softmax, then its gradient."""
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float
+        ctx: Any, rows: Tensor, tokens: Tensor, temperature: float, *slices: Tensor
     ) -> Tensor:
-        size = max(2, (_CPU_BLOCK if logits.is_cpu else _GPU_BLOCK) // logits.shape[1])
-        starts = range(0, len(logits), size)
-        edges = torch.searchsorted(rows, rows.new_tensor([*starts, len(logits)])).tolist()
-        found = logits.new_empty(len(rows), dtype=torch.float32)
-        for start, part in zip(starts, map(slice, edges, edges[1:]), strict=False):
-            table = _log_softmax(block := logits.detach()[start : start + size], temperature)
-            found[part] = table[rows[part] - start, tokens[part]]
-            if ctx.needs_input_grad[0]:
-                block.copy_(table.softmax(-1))
-        ctx.save_for_backward(logits.detach(), rows, tokens, found)
+        width, slices = slices[0].shape[1], tuple(each.detach() for each in slices)
+        ctx.places = [(tokens // width == n).nonzero()[:, 0] for n in range(len(slices))]
+        columns, found = tokens % width, torch.empty_like(rows, dtype=torch.float64)
+        for logits, own in zip(slices, ctx.places, strict=True):
+            found[own] = _tempered(logits[rows[own], columns[own]], temperature).double()
+        keep = any(ctx.needs_input_grad)
+        sums = torch.stack([_log_sum(each, temperature, keep) for each in slices])  # [S, N]
+        whole = sums.logsumexp(0)
+        found = (found - whole[rows]).float()
+        ctx.save_for_backward(rows, columns, found, (sums - whole).exp().float(), *slices)
         ctx.temperature = temperature
         return found
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        probs, rows, tokens, found = ctx.saved_tensors
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, columns, found, shares, *slices = ctx.saved_tensors
         gradient = gradient / ctx.temperature
-        totals = gradient.new_zeros(len(probs)).index_add_(0, rows, gradient)
-        probs.mul_(-totals[:, None].to(probs.dtype))
+        totals = gradient.new_zeros(shares.shape[1]).index_add_(0, rows, gradient)
         # In float32, since 1 - p of a likely token is lost when p is rounded first.
-        probs[rows, tokens] = (gradient - totals[rows] * found.exp()).to(probs.dtype)
-        return probs, None, None, None
+        chosen = (gradient - totals[rows] * found.exp()).to(slices[0].dtype)
+        for probs, share, own in zip(slices, shares, ctx.places, strict=True):
+            probs.mul_((-totals * share)[:, None].to(probs.dtype))
+            probs[rows[own], columns[own]] = chosen[own]
+        return None, None, None, *slices
+
+
+def _log_sum(logits: Tensor, temperature: float, overwrite: bool) -> Tensor:
+    """Each row's log-sum-exp in float64. Softmax is one fused pass, and its peak tells the sum."""
+    sums, size = [], (_CPU_BLOCK if logits.is_cpu else _GPU_BLOCK) // logits.shape[1]
+    for block in logits.split(max(2, size)):
+        wide = _tempered(block, temperature)
+        probs = wide.softmax(-1)
+        sums.append(wide.amax(-1).double() - probs.amax(-1).double().log())
+        if overwrite:
+            block.copy_(probs)
+    return torch.cat(sums)
 
 
 def in_chunks(function: Callable[[slice], Tensor], size: int, chunk: int) -> Tensor:
