@@ -150,7 +150,15 @@ def _attend_to(
     nodes: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: Call
 ) -> Tensor:
     key, value = key.index_select(1, nodes), value.index_select(1, nodes)
-    return attend_block(query, key, value, bias, call).transpose(0, 1)
+    # Faster than the CPU's fused kernel while the scores are few, if each shape comes back.
+    unfused = query.is_cpu and query.dtype == torch.bfloat16 and len(nodes) <= 1024
+    attend = _attend_unfused if unfused else attend_block
+    return attend(query, key, value, bias, call).transpose(0, 1)
+
+
+def _attend_unfused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: Call) -> Tensor:
+    weights = _folded_weights(query.reshape(len(key), -1, query.shape[-1]), key, bias, call)
+    return (weights @ value).view(len(query), len(bias), -1)
 
 
 def _folded_weights(folded: Tensor, key: Tensor, bias: Tensor, call: Call) -> Tensor:
@@ -166,11 +174,9 @@ def _bare(call: Call) -> Call:
 
 
 def attend_block(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, call: Call) -> Tensor:
+    if call.softcap:
+        return _attend_unfused(query, key, value, bias, call)
     heads = len(query)
-    # Three times as fast as the CPU's fused kernel, while the scores are few enough to keep.
-    if call.softcap or (query.is_cpu and query.dtype == torch.bfloat16 and bias.shape[1] <= 1024):
-        weights = _folded_weights(query.reshape(len(key), -1, query.shape[-1]), key, bias, call)
-        return (weights @ value).view(heads, len(bias), -1)
     # On CUDA, grouped heads together with a mask would select the slowest kernel.
     if query.is_cuda:
         key, value = (x.repeat_interleave(heads // len(x), 0) for x in (key, value))

@@ -4,14 +4,14 @@ Shapes: N tokens, E the hidden size, H heads, D the size of a head.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from millrace.models.attention import Call
-from millrace.models.lean import down, norm, norm_backward
+from millrace.models.lean import down, norm, norm_backward, rms_norm
 
 _KINDS = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
 
@@ -32,16 +32,20 @@ def _forward(layer: Any, plain: Callable[..., Tensor], hidden: Tensor, **options
     query, key, value = (each.view(len(hidden), -1, own.head_dim) for each in projected)
     if "q_norm" in own._modules:
         query, key = own.q_norm.forward(query), own.k_norm.forward(key)
-    cos, sin = (each.transpose(0, 1) for each in options["position_embeddings"])  # [N, 1, D]
-    half = own.head_dim // 2
-    sin = sin.clone()
-    sin[..., :half].neg_()
-    query, key = (torch.addcmul(x * cos, x.roll(half, -1), sin) for x in (query, key))
+    cos, sin = _rotation(*options["position_embeddings"])
+    query, key = (x.roll(own.head_dim // 2, -1).mul_(sin).addcmul_(x, cos) for x in (query, key))
     heads = query.transpose(0, 1), key.transpose(0, 1), value.transpose(0, 1)
     mixed = options["attend"](Call(own, *heads, own.scaling, vars(own).get("sliding_window"), None))
     hidden = own.o_proj.forward(mixed.flatten(1)).add_(hidden)
     gate, up = _project(hidden, layer.post_attention_layernorm, mlp.gate_proj, mlp.up_proj)
     return torch.add(hidden, down(mlp, gate, up))[None]
+
+
+@lru_cache(maxsize=1)
+def _rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Tables [N, 1, D] for all layers of a pass. The sine has the sign of the rotated half."""
+    first, second = sin.transpose(0, 1).chunk(2, -1)
+    return cos.transpose(0, 1), torch.cat([-first, second], -1)
 
 
 def _project(hidden: Tensor, normaliser: Any, *linears: Any) -> list[Tensor]:
@@ -65,7 +69,7 @@ class _Projections(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(hidden, scale, *weights)
         ctx.epsilon = epsilon
-        normed = torch.rms_norm(hidden, scale.shape, scale, epsilon)
+        normed = rms_norm(hidden, scale, epsilon)
         return tuple(normed @ weight.T for weight in weights)
 
     @staticmethod

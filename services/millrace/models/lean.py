@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm
 from torch.utils.checkpoint import checkpoint
 
 T = TypeVar("T")
@@ -105,7 +104,7 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return rms_norm(inputs, weight.shape, weight, epsilon)
+        return rms_norm(inputs, weight, epsilon)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -118,13 +117,23 @@ class _RmsNorm(torch.autograd.Function):
         return *norm_backward(gradient, inputs, weight, ctx.epsilon)[:2], None
 
 
+def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return _normalised(inputs, epsilon)[0].mul_(weight.float()).to(inputs.dtype)
+
+
+def _normalised(inputs: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """In float32, and the factor by which each row was multiplied."""
+    wide = inputs.to(torch.float32, copy=True)
+    lengths = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+    scale = torch.full_like(lengths, epsilon).addcmul_(lengths, lengths, value=1 / wide.shape[-1])
+    return wide.mul_(scale.rsqrt_()), scale
+
+
 def norm_backward(
     gradient: Tensor, inputs: Tensor, weight: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the inputs and of the weight, and the normalised inputs in float32."""
-    normed, weight = inputs.to(torch.float32, copy=True), weight.float()
-    scale = (normed.norm(dim=-1, keepdim=True).square() / len(weight) + epsilon).rsqrt()
-    normed *= scale
+    (normed, scale), weight = _normalised(inputs, epsilon), weight.float()
     wide = gradient.to(torch.float32, copy=True)
     products = wide * normed
     along = (products @ weight)[..., None]

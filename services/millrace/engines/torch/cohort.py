@@ -25,6 +25,8 @@ from millrace.models.policy import Policy
 from millrace.models.tree import build_tree
 from millrace.vocabulary import Ids
 
+_RESERVE = 128  # tokens of room for growth, which spares the heap the gaps of outgrown stores
+
 
 def cache_tokens(requests: Sequence[Request]) -> int:
     """How many tokens a cohort of these requests may come to hold."""
@@ -228,8 +230,7 @@ class Cohort:
     def _layer(self, call: Call) -> _Layer:
         if call.layer not in self._layers:
             pair, prompts = (call.key, call.value), len(self._requests)
-            # Room that is reserved for growth spares the heap the gaps of outgrown stores.
-            reserved = min(self._limit, self._length + 128)
+            reserved = min(self._limit, self._length + _RESERVE)
             own = (x.new_empty(self._room, len(x), reserved, x.shape[-1]) for x in pair)
             self._layers[call.layer] = _Layer(
                 prompts=[x.new_zeros(prompts, len(x), self._longest, x.shape[-1]) for x in pair],
