@@ -18,7 +18,7 @@ _TUNABLES = {
     "tcache_count": 0,
 }
 # oneDNN keeps a kernel for each shape. Shapes seldom come back, and 1,024 of them take 0.2 GB.
-_KERNEL_CACHES = dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "96")
+_KERNEL_CACHES = dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "48")
 
 
 def keep_freed_memory(device: str | None) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from millrace.engines.shelf import Shelf
+from millrace.engines.torch.cohort import Cohort
 from millrace.engines.torch.engine import TorchEngine
 from millrace.errors import Refusal
 from millrace.vocabulary import EngineSpec, ModelSpec, Trace
@@ -35,6 +36,15 @@ def test_a_small_cache_only_makes_groups_wait(models):
     assert tokens_of(sampled(models(), requests, cache_bytes=1)) == tokens_of(
         sampled(models(), requests)
     )
+
+
+def test_seats_that_come_free_one_at_a_time_are_filled_together(models, monkeypatch):
+    counts, decode = [], Cohort.decode
+    monkeypatch.setattr(Cohort, "decode", lambda *a: counts.append(len(a[1])) or decode(*a))
+    requests = [request(n, samples=1, max_tokens=10 + n % 24) for n in range(72)]
+    crowded = tokens_of(sampled(models(), requests, max_samples=24))
+    assert 1 < max(counts) <= 6
+    assert crowded == tokens_of(sampled(models(), requests))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])

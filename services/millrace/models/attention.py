@@ -14,9 +14,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from millrace.models.lean import recomputed
-from millrace.models.tree import Tree
+from millrace.models.tree import Nodes, Tree
 
 IMPLEMENTATION = "millrace"
+_KEY_MULTIPLE = 32
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,7 @@ class TreeAttention:
     def __init__(self, tree: Tree, device: torch.device) -> None:
         size, self._deep = len(tree.tokens), tree.depths.max() > 1024
         self._block = 1024 if device.type != "cpu" else 512 if self._deep else 128
-        keys = [
-            np.r_[np.flatnonzero(tree.ends[:start] > start), start : min(start + self._block, size)]
-            for start in range(0, size, self._block)
-        ]
+        keys = [_keys(tree, start, start + self._block) for start in range(0, size, self._block)]
         joined = torch.from_numpy(np.concatenate(keys)).to(device)
         self._keys = joined.split_with_sizes([len(nodes) for nodes in keys])
         self._queries = torch.arange(size, device=device)[:, None].split(self._block)
@@ -109,6 +107,14 @@ class TreeAttention:
         if call.window is not None:
             visible &= self._depths[query] - call.window < self._depths[key]
         return bias_from(visible, call.query.dtype)
+
+
+def _keys(tree: Tree, start: int, stop: int) -> Nodes:
+    """What a block's queries see, rounded up with what they do not, so that shapes come back."""
+    seen = tree.ends > start
+    seen[stop:] = False
+    seen[np.flatnonzero(~seen)[: -seen.sum() % _KEY_MULTIPLE]] = True
+    return np.flatnonzero(seen)
 
 
 class _Blocks(torch.autograd.Function):

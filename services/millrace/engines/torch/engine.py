@@ -93,16 +93,17 @@ class TorchEngine(QueueingEngine):
         seats, self._since_admission = self._max_samples - live, self._since_admission + 1
         admitted: list[Order] = []
         with self._changed:
-            # Each cohort costs a pass through attention, so turns that trickle in wait for company.
-            few = 2 * sum(len(order.request.seeds) for order in self._waiting) < live
-            if few and len(self._cohorts) > 1 and self._since_admission < _PATIENCE_STEPS:
-                return []
             while self._admissible():
                 requests = [order.request for order in (*admitted, self._waiting[0])]
                 crowded = sum(len(request.seeds) for request in requests) > seats
                 if (crowded or cache_tokens(requests) > room) and (admitted or self._cohorts):
                     break
                 admitted.append(self._waiting.popleft())
+            # Each cohort costs a pass through attention, so a few samples wait for company.
+            few = 2 * sum(len(order.request.seeds) for order in admitted) < live
+            if few and self._since_admission < _PATIENCE_STEPS * (len(self._cohorts) - 1) ** 2:
+                self._waiting.extendleft(reversed(admitted))
+                return []
         self._running += admitted
         self._since_admission *= not admitted
         for order in admitted:
