@@ -1,5 +1,6 @@
 """How a process is set up before it imports a service or a large library."""
 
+import gc
 import importlib
 import logging
 import os
@@ -57,7 +58,12 @@ def serve_forever(service: str) -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     quieten_libraries(with_torch=service != "api")
     try:
-        importlib.import_module(f"millrace.{service}.service").serve(settings)
+        # What is imported stays, and searching it for garbage is a quarter of the import.
+        gc.disable()
+        module = importlib.import_module(f"millrace.{service}.service")
+        gc.freeze()
+        gc.enable()
+        module.serve(settings)
     except Refusal:
         raise
     except (Exception, EngineLost):
