@@ -9,7 +9,7 @@ from pathlib import Path
 
 import workloads
 from millrace.job.algorithms import PRESETS
-from runs import HERE, load, read_lines, store, time_millrace, train, work_folder
+from runs import HERE, job_for, load, read_lines, store, train, work_folder
 
 RECIPES = HERE.parent / "recipes"
 TEACHERS = {"general": workloads.TEACHER}
@@ -23,7 +23,7 @@ def speed(algorithm: dict[str, object], work: Path) -> dict[str, float]:
     if algorithm["name"] == "sdpo":
         algorithm = algorithm | {"success_threshold": workloads.SUCCESS}
     teachers = TEACHERS if algorithm["name"] == "mopd" else {}
-    return time_millrace(workload, rows, work, algorithm=algorithm, teachers=teachers)
+    return train(job_for(workload, rows) | {"algorithm": algorithm, "teachers": teachers}, work)
 
 
 def learning(algorithm: dict[str, object], work: Path) -> dict[str, float]:

@@ -116,7 +116,9 @@ def test_two_steps_equal_those_of_a_plain_trainer(models, monkeypatch, settings,
         gradients, means = gradients_of(trainer, lessons)
         expected, loss = plain.train(lessons, minibatches)
         assert expected.norm() > 0.01
-        torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=0)
+        # Each update magnifies the rounding errors before it.
+        torch.testing.assert_close(gradients[0], expected[0], atol=1e-4 if seed else 1e-5, rtol=0)
+        torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-4)
         assert means["loss"] == pytest.approx(loss, abs=1e-4)
         assert means["grad_norm"] == pytest.approx(expected.norm(dim=1).mean().item(), rel=1e-3)
 
