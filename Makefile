@@ -1,12 +1,11 @@
-PYTHON ?= python3
+# vLLM needs the release in .python-version. All else runs on a newer one too.
+PYTHON ?= $(or $(shell command -v python$(shell cat .python-version)),python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PEER := .venv-trl
 VLLM := .venv-vllm
 BENCH := step_time learning limits transfer pipeline operations features
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
-# With a GPU, the release that vLLM pins.
-TORCH := $(if $(GPU),torch==2.14.0,torch==2.13.0)
 WITH_VLLM := dev,vllm
 EXTRAS := $(if $(GPU),$(WITH_VLLM),dev)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -21,7 +20,6 @@ install: $(INSTALLED) ## Install into .venv
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	$(BIN)/pip install --quiet --editable '.[reasoning-gym]' \
 		|| echo "Going on without reasoning-gym, which needs a C compiler and Python's headers."
@@ -91,6 +89,5 @@ bench-gpu: install ## Time the learner on a GPU; skips without one
 
 $(PEER)/installed: benchmarks/peer-requirements.txt
 	$(PYTHON) -m venv $(PEER)
-	$(PEER)/bin/pip install --quiet '$(TORCH)'
 	$(PEER)/bin/pip install --quiet --requirement $<
 	touch $@

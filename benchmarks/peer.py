@@ -141,7 +141,7 @@ def held_out_reward(trainer, limit, score):
     rows = read_rows(RECIPES / "data/larger-test.jsonl")
     found = generate(trainer, [render(trainer, row["prompt"]) for row in rows], limit)
     texts = trainer.processing_class.batch_decode(found, skip_special_tokens=True)
-    return statistics.fmean(map(score, texts, rows))
+    return statistics.fmean(map(score, texts, rows, strict=False))
 
 
 def main():

@@ -21,7 +21,7 @@ def usage(bench: scripted.Bench) -> dict[str, list[float]]:
                 process.num_fds(),
                 len(process.children()),
             ]
-            found[child.name] = list(map(min, now, found.get(child.name, now)))
+            found[child.name] = list(map(min, now, found.get(child.name, now), strict=False))
         time.sleep(0.1)
     return found
 

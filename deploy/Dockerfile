@@ -2,8 +2,8 @@
 # Packages come before the source in each target, so a change of code rebuilds one small layer.
 
 # The full image, because reasoning-gym needs a package that has to be compiled.
-FROM python:3.11.14-bookworm AS tools
-RUN pip install --no-cache-dir uv==0.14.0 hatchling==1.33.0
+FROM python:3.14.8-trixie AS tools
+RUN pip install --no-cache-dir uv==0.14.1 hatchling==1.33.0
 ENV UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1
 
 FROM tools AS wheel
@@ -21,9 +21,9 @@ RUN python -m venv --without-pip /opt/millrace \
 FROM api-packages AS cpu-packages
 COPY deploy/requirements/workers.txt /pins/
 RUN uv pip install --python /opt/millrace --no-deps -r /pins/workers.txt
-RUN uv pip install --python /opt/millrace --no-deps --torch-backend cpu torch==2.13.0
+RUN uv pip install --python /opt/millrace --no-deps --torch-backend cpu torch==2.16.0
 
-FROM python:3.11.14-slim-bookworm AS slim
+FROM python:3.14.8-slim-trixie AS slim
 RUN apt-get update && apt-get install --yes --no-install-recommends bubblewrap \
     && rm -rf /var/lib/apt/lists/*
 COPY deploy/add-user.sh /usr/local/sbin/

@@ -5,21 +5,16 @@ cd "$(dirname "$0")"
 
 pin() {
   uv pip compile ../../pyproject.toml --quiet --no-header --no-annotate --extra reasoning-gym \
-    --python-version 3.11 --python-platform x86_64-manylinux_2_35 "$@"
+    --python-version "$(cat ../../.python-version)" --python-platform x86_64-manylinux_2_35 "$@"
 }
 
 # One resolution, made with vLLM, so that all images agree with it and with each other.
 everything=$(mktemp)
 trap 'rm "$everything"' EXIT
-# vLLM caps setuptools only on newer Pythons, such as its image's.
-echo 'setuptools<81' | pin --extra vllm --constraints - >"$everything"
+pin --extra vllm >"$everything"
 
 printf 'torch\npeft\n' | pin --constraints "$everything" --excludes - >api.txt
 
 # Each image brings its own build of torch.
 pin --constraints "$everything" | grep -vE '^(torch==|triton==|cuda-|nvidia-[^m])' |
   grep -vxFf api.txt >workers.txt
-
-# Fails if the pins do not suit vLLM on its image's Python.
-uv pip compile ../../pyproject.toml api.txt workers.txt --extra vllm --quiet \
-  --python-version 3.14 --python-platform x86_64-manylinux_2_35 >/dev/null

@@ -10,7 +10,7 @@ from datetime import date
 
 import pyarrow
 import pytest
-import zstandard
+from compression import zstd
 from pyarrow import parquet
 
 from millrace.data.libraries import read_hub
@@ -70,7 +70,7 @@ SAVED = {
     "a.jsonl.gz": gzip.compress(LINES.encode()),
     "a.json.bz2": bz2.compress(json.dumps(ROWS).encode()),
     "a.csv.xz": lzma.compress(CSV.encode()),
-    "a.jsonl.zst": b"".join(zstandard.compress(line) for line in LINES.encode().splitlines(True)),
+    "a.jsonl.zst": b"".join(zstd.compress(line) for line in LINES.encode().splitlines(True)),
 }
 
 
@@ -129,6 +129,7 @@ BAD = [
     ("a.csv", "prompt\né".encode("utf-16"), "line 1: not UTF-8"),
     ("a", "\n", "has no rows"),
     ("a.gz", gzip.compress(LINES.encode())[:-9], "cannot be read"),
+    ("a.zst", zstd.compress(LINES.encode())[:-9], "cannot be read"),
     ("a.parquet", "PAR1", "cannot be read as Parquet"),
     ("a.xlsx", "PK", "save it as"),
 ]

@@ -113,9 +113,9 @@ def _copy_tree(source, goal, old_root, new_root):
 
 
 def _lend_torch(image, requirement):
-    """If the tests run on the very build that a step asks for, that step need not download it."""
+    """If the tests run on the release that a step asks for, their build stands in for its own."""
     own = distribution("torch")
-    if f"torch=={own.version}" != f"{requirement}+cpu":
+    if f"torch=={own.version.partition('+')[0]}" != requirement:
         return False
     (packages,) = image.root.glob("opt/millrace/lib/*/site-packages")
     for name in {file.parts[0] for file in own.files} - {".."}:

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -23,8 +22,7 @@ def wheel(folder):
 def test_a_pip_install_trains_a_job_with_no_redis_on_path(models, tmp_path, source):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     scripts = tmp_path / "env/bin"
-    for requirement in (f"torch=={version('torch').partition('+')[0]}", source(tmp_path)):
-        subprocess.run([scripts / "pip", "install", "--quiet", requirement], check=True)
+    subprocess.run([scripts / "pip", "install", "--quiet", source(tmp_path)], check=True)
     write_lines(tmp_path / "rows.jsonl", [{"prompt": "1 and 1", "answer": 2}] * 16)
     job = f"model: {models()}\ndata: rows.jsonl\nreward: math\nsampling: {{max_tokens: 4}}"
     (tmp_path / "job.yaml").write_text(job)

@@ -129,6 +129,11 @@ def test_a_weighted_sum_reports_each_part_and_needs_them_all(rewards):
     assert (unscored.reward, failed.reward, failed.mishap) == (None, None, "error")
 
 
+def test_an_annotation_may_name_what_only_a_type_checker_imports(rewards):
+    code = "def f(completion: str, row: Row) -> Score:\n    return 1"
+    assert rewards.start("r.py:f", {"r.py": code}).one("") == Verdict(1.0)
+
+
 def test_neighbours_and_included_files_are_each_rewards_own(rewards):
     code = "import near\ndef f(completion, row):\n    return near.VALUE * int(open('n.txt').read())"
     files = {"a/r.py": code, "a/near.py": "VALUE = 1", "a/n.txt": "3"}

@@ -6,13 +6,12 @@ import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 
 from millrace_client.errors import ClientError, Missing, Refused, Unreachable
 
-T = TypeVar("T")
 _PATIENCE_SECONDS = 300
 
 
@@ -55,7 +54,7 @@ class Connection:
 
         return self.retrying(once)
 
-    def retrying(self, action: Callable[[], T]) -> T:
+    def retrying[T](self, action: Callable[[], T]) -> T:
         deadline = None
         while True:
             try:

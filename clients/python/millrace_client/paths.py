@@ -93,7 +93,7 @@ class Gatherer:
 def _imports(path: Path) -> Iterator[str]:
     try:
         tree = ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError, RecursionError):
+    except SyntaxError, ValueError, RecursionError:
         return  # whoever runs it will say so, with the line
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

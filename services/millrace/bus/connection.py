@@ -18,7 +18,7 @@ class Bus:
     lapse: float = 10.0  # the seconds of silence after which a process counts as dead
 
     @classmethod
-    def connect(cls, settings: Settings, patient: bool = True) -> "Bus":
+    def connect(cls, settings: Settings, patient: bool = True) -> Bus:
         """A patient client's commands wait until Redis is back; another's fail within seconds."""
         url = urlsplit(settings.redis_url)
         secure = {"ssl_ca_certs": settings.tls_ca_file} if url.scheme == "rediss" else {}

@@ -129,7 +129,7 @@ def _require_threads(transcript: str, count: int) -> None:
     try:
         threads = json.loads(transcript)
         sound = len(threads) == count and all(t["messages"][: t["opening"]] for t in threads)
-    except (TypeError, KeyError, RecursionError):
+    except TypeError, KeyError, RecursionError:
         sound = False
     if not sound:
         raise ValueError("a sample's transcript does not match its traces")

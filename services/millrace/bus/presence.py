@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol
 
 from millrace import pulse
 from millrace.bus.board import Board, Budget, Device, Heartbeat
@@ -27,9 +27,6 @@ POLL_SECONDS = 0.1
 class Sleeper(Protocol):
     def sleep(self) -> None: ...
     def wake(self) -> None: ...
-
-
-S = TypeVar("S", bound=Sleeper)
 
 
 class Presence:
@@ -77,7 +74,7 @@ class Presence:
             yield
 
     @contextmanager
-    def housing(
+    def housing[S: Sleeper](
         self, load: Callable[[], Mapping[str, S]], devices: int, budget: Budget
     ) -> Iterator[Mapping[str, S]]:
         """Loads engines within a budget. Afterwards they stay loaded, but off a GPU."""

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from redis import ResponseError
 
@@ -28,8 +27,6 @@ redis.call('XDEL', KEYS[1], ARGV[2])
 redis.call('XADD', KEYS[2], 'NOMKSTREAM', '*', unpack(ARGV, 3))
 return 1
 """
-
-M = TypeVar("M")
 
 
 def score_stream(teacher: str) -> str:
@@ -72,14 +69,14 @@ def delete_all_streams(bus: Bus) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Claim(Generic[M]):
+class Claim[M]:
     entry: bytes
     ticket: Ticket
     message: M
     tries: int
 
 
-class Consumer(Generic[M]):
+class Consumer[M]:
     """Reads one stream. A claim lapses, and goes to another worker, unless it is renewed.
 
     After two tries an entry is worked on alone, so one that kills its worker spends no other's.
@@ -101,7 +98,7 @@ class Consumer(Generic[M]):
         self._next_reclaim = 0.0
 
     @contextmanager
-    def renewing(self) -> Iterator["Consumer[M]"]:
+    def renewing(self) -> Iterator[Consumer[M]]:
         with repeating(lambda: self._touch(list(self._held), idle=0), self._lapse / 5000):
             yield self
 
@@ -118,7 +115,7 @@ class Consumer(Generic[M]):
             try:
                 evaluation = int(fields[b"evaluation"]) if b"evaluation" in fields else None
                 ticket = Ticket(int(fields[b"number"]), evaluation)
-            except (KeyError, ValueError):
+            except KeyError, ValueError:
                 log.error("dropped an entry of %s that names no group", self._name)
                 self.acknowledge([entry])
                 continue

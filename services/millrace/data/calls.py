@@ -108,7 +108,7 @@ def _python(text: str) -> list[Call]:
             raise Malformed("it must name each argument")
         found = [(n.func.id, {k.arg: ast.literal_eval(k.value) for k in n.keywords}) for n in nodes]
         return [(name, json.loads(json.dumps(arguments))) for name, arguments in found]
-    except (SyntaxError, AttributeError, TypeError, MemoryError):
+    except SyntaxError, AttributeError, TypeError, MemoryError:
         raise Malformed("it must be written as name(key=value)") from None
 
 

@@ -8,12 +8,12 @@ import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from compression import zstd
 from itertools import chain, count, islice
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import ijson
-import zstandard
 
 from millrace.errors import Refusal
 
@@ -23,7 +23,7 @@ _OPENERS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": lambda path, mode: io.BufferedReader(zstandard.open(path, mode)),
+    ".zst": zstd.open,
 }
 _UNREAD = (".xls", ".xlsx", ".ods", ".zip", ".tar", ".tgz", ".7z", ".arrow", ".pkl", ".pickle")
 
@@ -50,7 +50,7 @@ def read_file(name: str, path: Path, column: str) -> Records:
             else:
                 lines = enumerate(map(str.strip, _lines(name, file)), 1)
                 yield from ((f"line {number}", line) for number, line in lines if line)
-    except (OSError, EOFError, lzma.LZMAError, zlib.error, zstandard.ZstdError) as error:
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
         raise Refusal(f"{name} cannot be read: {error}") from None
 
 
@@ -73,7 +73,7 @@ def _culprit(record: Any) -> str:
     for field, value in record.items() if isinstance(record, dict) else ():
         try:
             json.dumps(value, default=_plain)
-        except (TypeError, RecursionError):
+        except TypeError, RecursionError:
             return f"field {field!r} "
     return ""
 

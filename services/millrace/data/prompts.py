@@ -48,7 +48,7 @@ class Renderer:
         return messages
 
     @cached_property
-    def verbatim(self) -> "Renderer":
+    def verbatim(self) -> Renderer:
         """For messages that have all the system message that they are to have."""
         return replace(self, system=None)
 

@@ -181,7 +181,7 @@ def _calls(given: Any, place: str) -> list[dict[str, Any]]:
             arguments = function.get("arguments") or {}
             function["arguments"] = json.loads(arguments) if type(arguments) is str else arguments
             function["name"] = str(function["name"])
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         raise ValueError(f"{place}.tool_calls' must each have a function's name and JSON") from None
     return calls
 

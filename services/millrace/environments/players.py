@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,7 @@ class Program:
     def __init__(self, reference: str, play: Callable[..., Any], _: Mapping[str, Any]) -> None:
         self._play = play
         try:
-            inspect.signature(play).bind(None, {})
+            inspect.signature(play, annotation_format=Format.STRING).bind(None, {})
         except TypeError:
             raise Refusal(f"{reference} must take two arguments: endpoint and row") from None
 

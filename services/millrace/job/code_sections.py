@@ -83,7 +83,7 @@ def _distinct(parts: list[Reward]) -> list[Reward]:
 def _requirement(text: str) -> str:
     try:
         return str(Requirement(text))
-    except (InvalidRequirement, RecursionError):
+    except InvalidRequirement, RecursionError:
         raise ValueError(f"{text!r:.80} is not a requirement such as name>=1.2") from None
 
 

@@ -55,7 +55,7 @@ class Status(BaseModel):
     def ended(self) -> bool:
         return self.state not in ("queued", "running")
 
-    def ending(self, state: State, error: str | None = None) -> "Status":
+    def ending(self, state: State, error: str | None = None) -> Status:
         return self.model_copy(update={"state": state, "stage": "", "stall": None, "error": error})
 
 
@@ -159,7 +159,7 @@ class JobFolder:
             return Progress()
         try:
             return Progress.model_validate_json((newest / "progress.json").read_bytes())
-        except (OSError, ValueError):
+        except OSError, ValueError:
             raise Refusal(
                 f"checkpoints/{newest.name} has no valid progress.json. Delete it to go on from "
                 "the one before."

@@ -66,7 +66,7 @@ class Inputs:
                     if prefix + inner in wanted:
                         (root / inner).parent.mkdir(parents=True, exist_ok=True)
                         shutil.copyfile(self.locate(digest), root / inner)
-            except (FileExistsError, NotADirectoryError, IsADirectoryError):
+            except FileExistsError, NotADirectoryError, IsADirectoryError:
                 raise Refusal(f"{prefix + inner} is both a file and a folder") from None
             paths[name] = root / base
         return paths

@@ -28,7 +28,7 @@ _NO_ANSWER = "I do not know."
 _TRIED_ROWS = 8
 
 
-def examine(file: JobFile) -> tuple[Job, "Findings", list[dict[str, Any]]]:
+def examine(file: JobFile) -> tuple[Job, Findings, list[dict[str, Any]]]:
     """Checks the job and its data, and tries its rewards. Returns the trials last."""
     job = parse_job(file.settings)
     secrets = own_secrets(job.secrets)

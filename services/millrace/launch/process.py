@@ -66,7 +66,7 @@ def serve_forever(service: str) -> None:
         module.serve(settings)
     except Refusal:
         raise
-    except (Exception, EngineLost):
+    except Exception, EngineLost:
         logging.getLogger(__name__).critical("the service failed", exc_info=True)
         os._exit(1)  # a library's threads may otherwise keep it alive
 

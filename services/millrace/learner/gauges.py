@@ -44,7 +44,7 @@ class Gauges(Collector):
         self._evaluations: Sequence[Line] = ()
 
     @contextmanager
-    def shown(self) -> Iterator["Gauges"]:
+    def shown(self) -> Iterator[Gauges]:
         REGISTRY.register(self)
         try:
             yield self

@@ -107,7 +107,7 @@ def _attempt(folder: JobFolder, lease: Lease, settings: Settings, trainers: Trai
                 Controller(attempt, journal, lease, settings, trainers, stack).run()
         except Interrupted as interruption:
             state = interruption.state
-        except (Superseded, RedisError):
+        except Superseded, RedisError:
             raise  # the job is still in the queue, for the next attempt
         except Exception as error:
             started = journal and journal.status.step > journal.start.step

@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +35,6 @@ from millrace.vocabulary import ModelSpec
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _SMALLEST_PACK = 32
 
 
@@ -140,7 +139,7 @@ class Trainer:
         for tensor in (*self.optimizer.tensors(), *self.companions.state().values()):
             tensor.data = tensor.data.to(self.policy.device)
 
-    def _within_memory(self, work: Callable[[], T]) -> T:
+    def _within_memory[T](self, work: Callable[[], T]) -> T:
         """When memory runs out, does the work again in packs of half the size."""
         while True:
             try:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
+from typing import Any, Concatenate, NoReturn
 
 import torch
 
@@ -16,9 +16,6 @@ from millrace.models.device import release_memory
 from millrace.models.ranks import Ranks
 
 log = logging.getLogger(__name__)
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class Trainers:
@@ -38,7 +35,9 @@ class Trainers:
         finally:
             self._command(Trainers._close)
 
-    def call(self, method: Callable[Concatenate[Trainer, P], T], *args: P.args, **_: P.kwargs) -> T:
+    def call[**P, T](
+        self, method: Callable[Concatenate[Trainer, P], T], *args: P.args, **_: P.kwargs
+    ) -> T:
         """Calls a method of `Trainer` on every rank, and returns rank 0's result."""
         result: T = self._command(Trainers._call, method, *args)
         return result

@@ -4,17 +4,15 @@ import copy
 from collections.abc import Callable
 from functools import partial
 from inspect import signature
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-T = TypeVar("T")
 
-
-def recomputed(function: Callable[..., T], *arguments: Any) -> T:
+def recomputed[T](function: Callable[..., T], *arguments: Any) -> T:
     """Calls `function`, and keeps only its arguments for the backward pass."""
     if not torch.is_grad_enabled():
         return function(*arguments)

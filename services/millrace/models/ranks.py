@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,14 +29,14 @@ class Ranks:
         group = distributed.new_group(backend="gloo", timeout=timedelta(days=3650))
         return cls(index, size, init_device_mesh(device.type, (size,)), group)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Each rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value, self.group)
         return values
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """Rank 0's value."""
         values = [value]
         if self.size > 1:

@@ -122,7 +122,7 @@ def _lines(path: Path, tail: int | None = None) -> Iterator[Line]:
         for number, text in enumerate(file, 1):
             try:
                 yield dict(json.loads(text))
-            except (ValueError, TypeError, RecursionError):
+            except ValueError, TypeError, RecursionError:
                 if text.endswith(b"\n") and text.strip():
                     place = "near its end" if skipping else f"line {number}"
                     raise Refusal(f"{path}, {place}: not a JSON object") from None

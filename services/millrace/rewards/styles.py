@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +21,7 @@ class Reward:
         self, reference: str, function: Callable[..., Any], options: Mapping[str, Any]
     ) -> None:
         self._function, self._options = function, options
-        signature = inspect.signature(function)
+        signature = inspect.signature(function, annotation_format=Format.STRING)
         self._parameters = names = signature.parameters
         self._open = any(each.kind is each.VAR_KEYWORD for each in names.values())
         self._style = "trl" if "completions" in names else "verl" if "solution_str" in names else ""

@@ -64,7 +64,7 @@ class Trial:
 
     file: JobFile
     job: Job
-    needs: Mapping[str, "Trial"]  # the earlier ones whose models it uses, by how it names them
+    needs: Mapping[str, Trial]  # the earlier ones whose models it uses, by how it names them
     fingerprint: str  # of its settings, its files and what it needs
 
     @property
@@ -72,7 +72,7 @@ class Trial:
         return f"{slug(self.job.name)}/seed-{self.job.seed}"
 
     @property
-    def lineage(self) -> list["Trial"]:
+    def lineage(self) -> list[Trial]:
         """Itself, and all whose models it needs, however indirectly."""
         found = {each.key: each for trial in self.needs.values() for each in trial.lineage}
         return [self, *found.values()]

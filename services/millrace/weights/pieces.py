@@ -1,6 +1,7 @@
 """A version as messages of bounded size: all of its values, or those that changed."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from compression import zstd
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
-import zstandard
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from millrace.engines.host_copy import HostCopy, Slot
 from millrace.weights.v1 import weights_pb2 as wire
 
 PIECE_BYTES = 2**20
+_BOUNDED: dict[int, int] = {zstd.DecompressionParameter.window_log_max: PIECE_BYTES.bit_length()}
 
 Bits = NDArray[np.signedinteger[Any]]
 
@@ -59,11 +60,11 @@ def changes(new: Sequence[Bits], old: Sequence[Bits]) -> list[wire.Piece]:
     """The pieces of a delta. The learner waits for them, so they are found on all its cores."""
 
     def of(index: int) -> list[wire.Piece]:
-        compress, found = zstandard.ZstdCompressor(level=1).compress, []
+        compressor, found = zstd.ZstdCompressor(level=1), []
         for start, values in _spans(new[index]):
             differs = values != old[index][start : start + len(values)]
             if changed := values[np.flatnonzero(differs)].tobytes():
-                flags = compress(np.packbits(differs).data)
+                flags = compressor.compress(np.packbits(differs).data, compressor.FLUSH_FRAME)
                 found.append(wire.Piece(tensor=index, start=start, changed=flags, values=changed))
         return found
 
@@ -89,9 +90,9 @@ def patch(arrays: Sequence[Bits], piece: wire.Piece) -> None:
     expected = len(target)
     if piece.changed:
         try:
-            reader = zstandard.ZstdDecompressor(max_window_size=PIECE_BYTES)
-            flags = reader.stream_reader(piece.changed).read(-(-expected // 8))
-        except zstandard.ZstdError as error:
+            reader = zstd.ZstdDecompressor(options=_BOUNDED)
+            flags = reader.decompress(piece.changed, -(-expected // 8))
+        except zstd.ZstdError as error:
             raise ValueError(str(error)) from None
         places = np.flatnonzero(np.unpackbits(np.frombuffer(flags, np.uint8))[:expected].view(bool))
         expected = len(places)

@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,8 +26,6 @@ from millrace.errors import EngineLost, Refusal
 from millrace.models.device import compute_dtype
 from millrace.models.loading import tensor_shapes
 from millrace.vocabulary import EngineSpec, Floats, Trace
-
-T = TypeVar("T")
 
 
 class VllmEngine(QueueingEngine):
@@ -153,10 +151,10 @@ class VllmEngine(QueueingEngine):
         if self._llm.errored:
             raise EngineLost("vLLM's engine process has died")
 
-    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def _submit[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def _await(self, work: Coroutine[Any, Any, T]) -> T:
+    def _await[T](self, work: Coroutine[Any, Any, T]) -> T:
         try:
             return self._submit(work).result()
         except Exception:

@@ -71,4 +71,4 @@ async def score(llm: Any, trace: Trace, salt: str) -> Floats:
     (result,) = [each async for each in llm.generate(prompt, parameters, uuid.uuid4().hex)]
     pulse.beat()
     scores = np.where(known[first:], result.prompt_token_id_logprobs[:, 0], UNKNOWN_LOGPROB)
-    return scores[trace.chosen[first:]].astype(np.float32)
+    return np.asarray(scores[trace.chosen[first:]], np.float32)
