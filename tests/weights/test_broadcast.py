@@ -122,6 +122,6 @@ def test_a_wrong_secret_or_attempt_gets_nothing(publisher, wrong, code):
 )
 def test_a_piece_that_does_not_fit_writes_nothing(piece):
     tensors = {"only": torch.zeros(8, dtype=torch.bfloat16)}
-    with pytest.raises(ValueError, match=r"tensor|multiple|places|zstd"):
+    with pytest.raises(ValueError, match=r"tensor|multiple|places|Zstandard"):
         pieces.patch(pieces.bits(tensors), wire.Piece(**piece))
     assert not tensors["only"].any()
