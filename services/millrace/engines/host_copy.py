@@ -1,8 +1,10 @@
 """A version's tensors in one piece of host memory, which another process can map too."""
 
+import ctypes
 import math
 import mmap
 import os
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,8 +29,8 @@ class HostCopy:
         sizes = [math.prod(slot.shape) * dtype_named(slot.dtype).itemsize for slot in layout]
         padded = [size + -size % 64 for size in sizes]
         descriptor = -1
-        if path or hasattr(os, "memfd_create"):
-            self._file = open(path or os.memfd_create("weights"), "r+b")  # noqa: SIM115
+        if sys.platform == "linux":
+            self._file = open(path or _memory_file(), "r+b")  # noqa: SIM115
             descriptor = self._file.fileno()
             self._file.truncate(sum(padded))
             self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
@@ -42,3 +44,13 @@ class HostCopy:
     def __del__(self) -> None:
         if hasattr(self, "_file"):
             self._file.close()
+
+
+def _memory_file() -> int:
+    """Through libc, since portable builds of Python have no `os.memfd_create`."""
+    close_on_exec = 1
+    if (
+        descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"weights", close_on_exec)
+    ) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)

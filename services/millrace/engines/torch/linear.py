@@ -24,9 +24,12 @@ class PackedLinears:
         families = defaultdict[object, dict[str, nn.Linear]](dict)
         self._sole: set[str] = set()
         for name, layer in model.named_modules():
-            # A head that is tied to the embeddings would have to be held twice.
-            alone = type(layer) is nn.Linear and uses[layer.weight] == 1
-            if usable and alone and native.get(layer.weight.dtype):
+            if not (usable and type(layer) is nn.Linear and native.get(layer.weight.dtype)):
+                continue
+            if uses[layer.weight] > 1:  # a head that is tied would have to be held twice
+                if layer.weight.dtype == torch.float32:  # torch's own choice is slow for few rows
+                    vars(layer)["forward"] = partial(_linear, layer.weight, layer.bias)
+            else:
                 parent, _, own = name.rpartition(".")
                 family = parent, _SIBLINGS.get(own, own), layer.in_features, layer.bias is None
                 families[family][f"{name}.weight"] = layer
@@ -78,13 +81,16 @@ class _Product:
         self._bias = None if layers[0].bias is None else torch.cat([each.bias for each in layers])
 
     def _multiply(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-            inputs, self.weight, self._bias, "none", [], ""
-        )
-        return outputs
+        return _linear(self.weight, self._bias, inputs)
 
     def _part(self, index: int, inputs: Tensor) -> Tensor:
         if not (last := self._last) or last[0] is not inputs:
             last = inputs, self._multiply(inputs).split_with_sizes(self._sizes, -1)
         self._last = last if index + 1 < len(self._sizes) else None
         return last[1][index]
+
+
+def _linear(weight: Tensor | None, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    product = torch.ops.mkldnn._linear_pointwise.default
+    outputs: Tensor = product(inputs, weight, bias, "none", [], "")
+    return outputs
