@@ -16,6 +16,7 @@ from pathlib import Path
 from tests.deploy.tools import ROOT, run
 
 _PATHS = re.compile(r"(?<![\w./])/(?=(opt|src|wheel|pins|usr/local)\b)")
+_ONLY_FOR_CUDA = re.compile(r"^Requires-Dist: (cuda-|nvidia-|triton).*\n", re.M)
 
 
 def stages():
@@ -121,4 +122,6 @@ def _lend_torch(image, requirement):
     for name in {file.parts[0] for file in own.files} - {".."}:
         lend = shutil.copytree if name.endswith(".dist-info") else os.symlink  # uv skips links
         lend(own.locate_file(name), packages / name)
+    (metadata,) = packages.glob("torch-*.dist-info/METADATA")
+    metadata.write_text(_ONLY_FOR_CUDA.sub("", metadata.read_text()))
     return True
