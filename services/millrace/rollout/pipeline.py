@@ -32,9 +32,9 @@ class Pipeline:
         tasks: set[asyncio.Task[None]] = set()
         async with asyncio.TaskGroup() as group:
             while not session.over.is_set() and connected():
-                room = self._limit(session) - self._episodes.playing
-                if room > 0 and not session.worker.leaving:
-                    for claim in await asyncio.to_thread(self._take, room):
+                limit = self._limit(session)
+                if self._episodes.playing < limit and not session.worker.leaving:
+                    for claim in await asyncio.to_thread(self._take, limit):
                         tasks.add(task := group.create_task(self._work(claim)))
                         task.add_done_callback(tasks.discard)
                     await asyncio.sleep(0)  # for the tasks to be counted
@@ -57,14 +57,15 @@ class Pipeline:
             return max(share, job.rollout.max_samples)
         return job.rollout.max_samples if replicas == 1 else min(share, job.rollout.max_samples)
 
-    def _take(self, room: int) -> list[Claim[Prompt]]:
+    def _take(self, limit: int) -> list[Claim[Prompt]]:
+        """Room that comes free during the wait counts, or timing would split the next batch."""
         claims: list[Claim[Prompt]] = []
-        while room > 0:
+        while (room := limit - self._episodes.playing) > 0:
             count = math.ceil(room / self._job.sampling.group_size)
             if not (more := self._prompts.take(count, wait=0 if claims else 0.2)):
                 break
             claims += more
-            room -= sum(claim.message.samples for claim in more)
+            limit -= sum(claim.message.samples for claim in more)
         return claims
 
     async def _work(self, claim: Claim[Prompt]) -> None:
