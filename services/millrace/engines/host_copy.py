@@ -49,8 +49,7 @@ class HostCopy:
 def _memory_file() -> int:
     """Through libc, since portable builds of Python have no `os.memfd_create`."""
     close_on_exec = 1
-    if (
-        descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"weights", close_on_exec)
-    ) < 0:
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"weights", close_on_exec)
+    if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(descriptor)
+    return descriptor

@@ -16,7 +16,9 @@ from millrace.engines.host_copy import HostCopy, Slot
 from millrace.weights.v1 import weights_pb2 as wire
 
 PIECE_BYTES = 2**20
-_BOUNDED: dict[int, int] = {zstd.DecompressionParameter.window_log_max: PIECE_BYTES.bit_length()}
+_BOUNDED: dict[int, int] = {
+    zstd.DecompressionParameter.window_log_max: PIECE_BYTES.bit_length() - 1
+}
 
 Bits = NDArray[np.signedinteger[Any]]
 
