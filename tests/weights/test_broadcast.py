@@ -1,6 +1,7 @@
 from contextlib import contextmanager
 
 import grpc
+import numpy as np
 import pytest
 import torch
 
@@ -63,6 +64,17 @@ def test_a_snapshot_and_then_deltas_give_every_version_exactly(publisher, dtype,
     assert share == 1 or size < tensors["embedding"].nbytes / 100
 
 
+@pytest.mark.parametrize(("share", "limit"), [(0.007, 0.01), (0.4, 0.4), (1, 1.001)])
+def test_a_move_to_a_neighbour_costs_little_and_no_delta_outgrows_a_snapshot(share, limit):
+    old = pieces.bits(next(versions(1)))[0]
+    new = old + (np.random.default_rng(0).random(len(old)) < share)
+    found = pieces.changes([new], [old])
+    for piece in found:
+        pieces.patch([old], piece)
+    assert (old == new).all()
+    assert sum(piece.ByteSize() for piece in found) < limit * new.nbytes
+
+
 def test_a_subscriber_that_lags_replays_deltas_and_one_far_behind_gets_a_snapshot(publisher):
     for number, tensors in enumerate(versions(12)):
         publisher.publish(number, tensors)
@@ -118,10 +130,15 @@ def test_a_wrong_secret_or_attempt_gets_nothing(publisher, wrong, code):
 
 @pytest.mark.parametrize(
     "piece",
-    [{"tensor": 1}, {"values": b"123"}, {"values": b"1234"}, {"changed": b"junk", "values": b"12"}],
+    [
+        {"tensor": 1},
+        {"values": b"123"},
+        {"gaps": b"junk", "values": b"12"},
+        {"gaps": pieces.zstd.compress(bytes([3, 13, *bytes(6)])), "values": b"12"},
+    ],
 )
 def test_a_piece_that_does_not_fit_writes_nothing(piece):
     tensors = {"only": torch.zeros(8, dtype=torch.bfloat16)}
-    with pytest.raises(ValueError, match=r"tensor|multiple|places|Zstandard"):
+    with pytest.raises(ValueError, match=r"tensor|places|Zstandard"):
         pieces.patch(pieces.bits(tensors), wire.Piece(**piece))
     assert not tensors["only"].any()

@@ -64,10 +64,20 @@ def changes(new: Sequence[Bits], old: Sequence[Bits]) -> list[wire.Piece]:
     def of(index: int) -> list[wire.Piece]:
         compressor, found = zstd.ZstdCompressor(level=1), []
         for start, values in _spans(new[index]):
-            differs = values != old[index][start : start + len(values)]
-            if changed := values[np.flatnonzero(differs)].tobytes():
-                flags = compressor.compress(np.packbits(differs).data, compressor.FLUSH_FRAME)
-                found.append(wire.Piece(tensor=index, start=start, changed=flags, values=changed))
+            before = old[index][start : start + len(values)]
+            differs, piece = values != before, wire.Piece(tensor=index, start=start)
+            if (count := np.count_nonzero(differs)) > len(values) // 2:
+                piece.values = values.tobytes()
+            elif count:
+                # Most weights that change move to a neighbour, which differs in one byte.
+                elements = np.flatnonzero(differs)
+                within = np.flatnonzero((values[elements] ^ before[elements]).view(np.uint8) != 0)
+                size = values.itemsize
+                places = elements[within // size] * size + within % size
+                gaps = np.diff(places, prepend=0).astype("<u4").view(np.uint8).reshape(-1, 4)
+                piece.gaps = compressor.compress(gaps.T.tobytes(), compressor.FLUSH_FRAME)
+                piece.values = values.view(np.uint8)[places].tobytes()
+            found += [piece] if count else []
         return found
 
     if sum(array.nbytes for array in new) < 16 * PIECE_BYTES:
@@ -86,18 +96,19 @@ def patch(arrays: Sequence[Bits], piece: wire.Piece) -> None:
     if piece.tensor >= len(arrays):
         raise ValueError(f"there is no tensor {piece.tensor}")
     array = arrays[piece.tensor]
-    target = array[piece.start : piece.start + PIECE_BYTES // array.itemsize]
-    values = np.frombuffer(piece.values, array.dtype)
+    target = array[piece.start : piece.start + PIECE_BYTES // array.itemsize].view(np.uint8)
+    values = np.frombuffer(piece.values, np.uint8)
     places: slice | NDArray[np.intp] = slice(None)
     expected = len(target)
-    if piece.changed:
+    if piece.gaps:
         try:
-            reader = zstd.ZstdDecompressor(options=_BOUNDED)
-            flags = reader.decompress(piece.changed, -(-expected // 8))
+            planes = zstd.ZstdDecompressor(options=_BOUNDED).decompress(piece.gaps, 4 * expected)
         except zstd.ZstdError as error:
             raise ValueError(str(error)) from None
-        places = np.flatnonzero(np.unpackbits(np.frombuffer(flags, np.uint8))[:expected].view(bool))
-        expected = len(places)
+        gaps = np.stack(np.frombuffer(planes, np.uint8).reshape(4, -1), 1).view("<u4")
+        places = gaps.cumsum(dtype=np.intp)
+        expected = int(np.count_nonzero(places < len(target)))
+        places = places[:expected]
     if len(values) != expected:
-        raise ValueError(f"a piece has {len(values)} values for {expected} places")
+        raise ValueError(f"a piece has {len(values)} bytes for {expected} places")
     target[places] = values

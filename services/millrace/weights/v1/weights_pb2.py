@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!millrace/weights/v1/weights.proto\x12\x13millrace.weights.v1\"E\n\x10SubscribeRequest\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_version\"\xad\x01\n\x11SubscribeResponse\x12-\n\x06header\x18\x01 \x01(\x0b\x32\x1b.millrace.weights.v1.HeaderH\x00\x12+\n\x05piece\x18\x02 \x01(\x0b\x32\x1a.millrace.weights.v1.PieceH\x00\x12\x12\n\x08\x63hecksum\x18\x03 \x01(\x06H\x00\x12\x14\n\x07reached\x18\x04 \x01(\rH\x01\x88\x01\x01\x42\x06\n\x04partB\n\n\x08_reached\"g\n\x06Header\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x11\n\x04\x62\x61se\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x30\n\x07tensors\x18\x03 \x03(\x0b\x32\x1f.millrace.weights.v1.TensorInfoB\x07\n\x05_base\"8\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"G\n\x05Piece\x12\x0e\n\x06tensor\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0f\n\x07\x63hanged\x18\x03 \x01(\x0c\x12\x0e\n\x06values\x18\x04 \x01(\x0c\x32m\n\rWeightService\x12\\\n\tSubscribe\x12%.millrace.weights.v1.SubscribeRequest\x1a&.millrace.weights.v1.SubscribeResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!millrace/weights/v1/weights.proto\x12\x13millrace.weights.v1\"E\n\x10SubscribeRequest\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_version\"\xad\x01\n\x11SubscribeResponse\x12-\n\x06header\x18\x01 \x01(\x0b\x32\x1b.millrace.weights.v1.HeaderH\x00\x12+\n\x05piece\x18\x02 \x01(\x0b\x32\x1a.millrace.weights.v1.PieceH\x00\x12\x12\n\x08\x63hecksum\x18\x03 \x01(\x06H\x00\x12\x14\n\x07reached\x18\x04 \x01(\rH\x01\x88\x01\x01\x42\x06\n\x04partB\n\n\x08_reached\"g\n\x06Header\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x11\n\x04\x62\x61se\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x30\n\x07tensors\x18\x03 \x03(\x0b\x32\x1f.millrace.weights.v1.TensorInfoB\x07\n\x05_base\"8\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"D\n\x05Piece\x12\x0e\n\x06tensor\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0c\n\x04gaps\x18\x03 \x01(\x0c\x12\x0e\n\x06values\x18\x04 \x01(\x0c\x32m\n\rWeightService\x12\\\n\tSubscribe\x12%.millrace.weights.v1.SubscribeRequest\x1a&.millrace.weights.v1.SubscribeResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,7 +40,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TENSORINFO']._serialized_start=410
   _globals['_TENSORINFO']._serialized_end=466
   _globals['_PIECE']._serialized_start=468
-  _globals['_PIECE']._serialized_end=539
-  _globals['_WEIGHTSERVICE']._serialized_start=541
-  _globals['_WEIGHTSERVICE']._serialized_end=650
+  _globals['_PIECE']._serialized_end=536
+  _globals['_WEIGHTSERVICE']._serialized_start=538
+  _globals['_WEIGHTSERVICE']._serialized_end=647
 # @@protoc_insertion_point(module_scope)

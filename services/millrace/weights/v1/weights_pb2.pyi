@@ -147,27 +147,29 @@ class Piece(_message.Message):
 
     TENSOR_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
-    CHANGED_FIELD_NUMBER: _builtins.int
+    GAPS_FIELD_NUMBER: _builtins.int
     VALUES_FIELD_NUMBER: _builtins.int
     tensor: _builtins.int
     """An index into the snapshot's tensors."""
     start: _builtins.int
     """The first element that the piece covers."""
-    changed: _builtins.bytes
-    """A zstd frame of one bit an element, set where it changed. Empty when all values are sent."""
+    gaps: _builtins.bytes
+    """How far each changed byte lies past the one before, or past the piece's start: a zstd frame of
+    32-bit numbers, with all their lowest bytes first. Empty when all bytes are sent.
+    """
     values: _builtins.bytes
-    """The new values, little-endian."""
+    """The new bytes. Elements are little-endian."""
     def __init__(
         self,
         *,
         tensor: _builtins.int = ...,
         start: _builtins.int = ...,
-        changed: _builtins.bytes = ...,
+        gaps: _builtins.bytes = ...,
         values: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "start", b"start", "tensor", b"tensor", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gaps", b"gaps", "start", b"start", "tensor", b"tensor", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
