@@ -16,7 +16,9 @@ import workloads
 from millrace.engines.torch.engine import TorchEngine
 from millrace.heap import keep_freed_memory
 from millrace.launch.secrets import stored
+from millrace.learner.optimizer import dither
 from millrace.models.export import starting_version
+from millrace.models.ranks import ALONE
 from millrace.settings import Settings
 from millrace.vocabulary import EngineSpec, ModelSpec
 from millrace.weights.publisher import Publisher
@@ -43,6 +45,8 @@ def transfer() -> dict:
     os.environ["MILLRACE_WORKER_SECRET_FILE"] = str(secret)
     version, (ours, theirs) = starting_version(SPEC), multiprocessing.Pipe()
     master = {n: t.float() for n, t in version.items()}
+    for number, tensor in enumerate(master.values()):
+        dither(tensor, tensor.shape, ALONE, number)
     size = sum(t.nbytes for t in version.values())
     with Publisher("bench", Settings()) as publisher:
         publisher.publish(0, version)

@@ -15,10 +15,11 @@ from millrace.errors import Failure
 from millrace.job.algorithms import PRESETS
 from millrace.learner import shards
 from millrace.learner.lessons import Lesson, by_algorithm, items_of
-from millrace.learner.optimizer import AdamSettings, Optimizer
+from millrace.learner.optimizer import AdamSettings, Optimizer, dither
 from millrace.learner.trainer import Trainer, TrainerSettings
 from millrace.models.export import Exporter
 from millrace.models.policy import Policy
+from millrace.models.ranks import Ranks
 from millrace.objectives import sdpo
 from millrace.objectives.advantages import advantages
 from millrace.objectives.loss import Totals, example_loss
@@ -215,11 +216,34 @@ def test_a_gradient_that_is_not_finite_changes_nothing_and_is_counted(models):
 def test_small_updates_add_up_behind_bfloat16_weights(models):
     policy = Policy(ModelSpec(str(models()), compute_dtype="bfloat16"), tiny.CPU)
     optimizer, name = Optimizer(policy, AdamSettings()), "model.norm.weight"
+    start = optimizer.master[name].clone()
     for _ in range(100):
         policy.parameters[name].sum().backward()
         optimizer.step(1e-6)
-    assert (1 - optimizer.master[name]).tolist() == pytest.approx([1e-4] * 32, rel=0.02)
-    assert (policy.parameters[name] == 1).all()
+    assert (start - optimizer.master[name]).tolist() == pytest.approx([1e-4] * 32, rel=0.05)
+
+
+def test_an_update_far_below_the_rounding_moves_the_version_by_as_much_on_average(models):
+    policy = Policy(ModelSpec(str(models(hidden_size=512, dtype="bfloat16"))), tiny.CPU)
+    before, optimizer = policy.version(), Optimizer(policy, AdamSettings(max_grad_norm=None))
+    optimizer.refresh()
+    torch.testing.assert_close(policy.version(), before, atol=0, rtol=0)
+    sum(parameter.sum() for parameter in policy.parameters.values()).backward()
+    optimizer.step(1e-5)
+    moves = torch.cat([(before[n].double() - t).flatten() for n, t in policy.version().items()])
+    assert moves.mean() == pytest.approx(1e-5, rel=0.1)
+    assert moves.count_nonzero() < len(moves) / 10
+
+
+def test_dithering_is_the_same_on_any_ranks_and_spares_what_is_not_bfloat16():
+    weights = torch.randn(7, 3, 5, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    weights[0, 0, :4] = spared = torch.tensor([0.0, -0.0, math.inf, 0.1])
+    dither(whole := weights.clone(), weights.shape, Ranks(), seed=3)
+    for ranks in (Ranks(index, 3) for index in range(3)):
+        dither(part := ranks.part(weights).clone(), weights.shape, ranks, seed=3)
+        assert part.equal(ranks.part(whole))
+    assert whole[0, 0, :4].equal(spared)
+    assert (whole[1:] != weights[1:]).all()
 
 
 def test_a_version_that_was_handed_out_is_left_alone_by_later_steps(models):

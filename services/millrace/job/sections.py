@@ -172,7 +172,7 @@ class Train(Section):
     max_tries: Annotated[int, Field(ge=1, le=1000)] = 10
     """A batch draws at most this many times its size to replace dropped groups."""
     learning_rate: NonNegativeFloat = 1e-6
-    """Rounding to bfloat16 hides small updates at first, so short runs want more."""
+    """Suits long runs of large models; short runs want more."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """Over the planned steps."""
     warmup_steps: NonNegativeInt = 0

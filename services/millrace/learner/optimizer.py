@@ -15,6 +15,8 @@ from millrace.models.loading import is_router, load_model
 from millrace.models.policy import Policy
 from millrace.models.ranks import Ranks
 
+_BETWEEN = 2**16 - 1  # float32 values that round to one bfloat16 value, apart from ties
+
 
 @dataclass(frozen=True)
 class AdamSettings:
@@ -39,6 +41,9 @@ class Optimizer:
         self.master = {
             n: t.to(policy.device, torch.float32, copy=True).contiguous() for n, t in start.items()
         }
+        if policy.weights_dtype == torch.bfloat16:
+            for number, (name, master) in enumerate(self.master.items()):
+                dither(master, policy.parameters[name].shape, ranks, number)
         self.gradients = {name: torch.zeros_like(master) for name, master in self.master.items()}
         self._adam = torch.optim.AdamW(
             self.master.values(),
@@ -106,6 +111,22 @@ class Optimizer:
     def tensors(self) -> list[Tensor]:
         moments = [tensor for state in self._adam.state.values() for tensor in state.values()]
         return [*self.master.values(), *self.gradients.values(), *moments]
+
+
+def dither(master: Tensor, whole: torch.Size, ranks: Ranks, seed: int) -> None:
+    """Moves each weight that bfloat16 holds exactly to a random place that still rounds to it.
+
+    From the middle of that range, no update would show until they add up to half of it. From a
+    random place, the rounded weights are right on average after the first.
+    """
+    random = torch.Generator().manual_seed(seed)
+    draw = partial(torch.randint, _BETWEEN, dtype=torch.int32, generator=random)
+    # One number for each row and each column, so that every rank can find its own.
+    rows = ranks.part(draw((*whole[:1], *(1 for _ in whole[1:])))).to(master.device)
+    offsets = (rows + draw(whole[1:]).to(master.device)).remainder_(_BETWEEN).sub_(_BETWEEN // 2)
+    bits = master.view(torch.int32)
+    exact = (bits % 2**16 == 0) & (master != 0) & master.isfinite()
+    bits.add_(offsets.mul_(exact))
 
 
 def _collect(ranks: Ranks, total: Tensor, parameter: Tensor) -> None:
