@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from millrace.engines.shelf import Shelf
 from millrace.engines.torch.cohort import Cohort
 from millrace.engines.torch.engine import TorchEngine
 from millrace.errors import Refusal
+from millrace.models.policy import Policy
 from millrace.vocabulary import EngineSpec, ModelSpec, Trace
 from tests import tiny
 from tests.engines.contract import Contract, complete, offer, request, tokens_of
@@ -45,6 +47,29 @@ def test_seats_that_come_free_one_at_a_time_are_filled_together(models, monkeypa
     crowded = tokens_of(sampled(models(), requests, max_samples=24))
     assert 1 < max(counts) <= 6
     assert crowded == tokens_of(sampled(models(), requests))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
+def test_samples_that_are_equal_so_far_are_computed_once_and_draw_as_if_alone(
+    models, monkeypatch, kind
+):
+    sizes, run = [], Policy.run
+    monkeypatch.setattr(Policy, "run", lambda *a: sizes.append(len(a[1])) or run(*a))
+    monkeypatch.setattr("millrace.engines.torch.cohort._FEW", 0)
+    requests = [request(n, heat, samples=8) for n, heat in ((0, 0), (0, 0.3), (0, 0.3), (1, 0.2))]
+    together = [each for group in sampled(models(kind), requests) for each in group]
+    singles = [replace(each, seeds=[seed]) for each in requests for seed in each.seeds]
+    starts = [
+        (asked.temperature, *asked.tokens, *each.tokens[:size])
+        for asked, each in zip(singles, together, strict=True)
+        for size in range(1, len(each.tokens))
+    ]
+    assert sum(sizes[1:]) == len(set(starts)) < len(starts)
+    for found, (alone,) in zip(
+        together, sampled(models(kind), singles, max_samples=1), strict=True
+    ):
+        assert found.tokens.tolist() == alone.tokens.tolist()
+        np.testing.assert_allclose(found.logprobs, alone.logprobs, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])

@@ -12,7 +12,7 @@ import torch
 from millrace.engines.protocol import Engine
 from millrace.engines.torch.engine import TorchEngine
 from millrace.errors import Refusal, describe
-from millrace.models.device import limit_memory, release_memory
+from millrace.models.device import limit_memory, release_memory, sharing_cores
 from millrace.vocabulary import EngineSpec
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Shelf:
             if not self._uses_vllm(spec):
                 # OpenMP keeps a team for each thread that has used it, and once the teams outnumber
                 # the cores they sleep between operations. This thread's team ends with it.
-                with ThreadPoolExecutor(1) as thread:
+                with sharing_cores(), ThreadPoolExecutor(1) as thread:
                     return thread.submit(TorchEngine, spec, self._device).result()
             from millrace.engines.vllm.engine import VllmEngine
 

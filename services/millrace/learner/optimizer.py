@@ -15,7 +15,7 @@ from millrace.models.loading import is_router, load_model
 from millrace.models.policy import Policy
 from millrace.models.ranks import Ranks
 
-_BETWEEN = 2**16 - 1  # float32 values that round to one bfloat16 value, apart from ties
+_LOW = 2**16 - 1  # the bits of a float32 that bfloat16 lacks
 
 
 @dataclass(frozen=True)
@@ -120,12 +120,13 @@ def dither(master: Tensor, whole: torch.Size, ranks: Ranks, seed: int) -> None:
     random place, the rounded weights are right on average after the first.
     """
     random = torch.Generator().manual_seed(seed)
-    draw = partial(torch.randint, _BETWEEN, dtype=torch.int32, generator=random)
+    draw = partial(torch.randint, _LOW + 1, dtype=torch.int32, generator=random)
     # One number for each row and each column, so that every rank can find its own.
     rows = ranks.part(draw((*whole[:1], *(1 for _ in whole[1:])))).to(master.device)
-    offsets = (rows + draw(whole[1:]).to(master.device)).remainder_(_BETWEEN).sub_(_BETWEEN // 2)
+    offsets = (rows + draw(whole[1:]).to(master.device)).bitwise_and_(_LOW)
+    offsets.clamp_(max=_LOW - 1).sub_(_LOW // 2)  # short of a tie on both sides
     bits = master.view(torch.int32)
-    exact = (bits % 2**16 == 0) & (master != 0) & master.isfinite()
+    exact = (bits & _LOW == 0) & (master / 2 != master)  # zero and infinity stay
     bits.add_(offsets.mul_(exact))
 
 

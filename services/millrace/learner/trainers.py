@@ -12,7 +12,7 @@ import torch
 from millrace.errors import Failure, Refusal
 from millrace.job.folder import Fault
 from millrace.learner.trainer import OutOfMemory, Trainer, TrainerSettings
-from millrace.models.device import release_memory
+from millrace.models.device import release_memory, sharing_cores
 from millrace.models.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,8 @@ class Trainers:
 
     def _open(self, settings: TrainerSettings, fault: Path) -> None:
         self._fault = fault
-        self._trainer = Trainer(settings, self._device, self.ranks)
+        with sharing_cores():
+            self._trainer = Trainer(settings, self._device, self.ranks)
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return method(self._trainer, *arguments)

@@ -4,6 +4,8 @@ import gc
 import os
 import socket
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -35,6 +37,19 @@ def limit_memory(device: torch.device, share: float) -> None:
     """Without it, torch's cache of freed blocks would grow into the others' share of a GPU."""
     if device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(min(1.0, share), device)
+
+
+@contextmanager
+def sharing_cores() -> Iterator[None]:
+    """For loading, which all services do at once. A thread spins while it waits for another that
+    has no core, so with too many of them each small operation would take a whole time slice.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // 3))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def release_memory() -> None:

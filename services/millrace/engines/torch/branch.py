@@ -1,10 +1,12 @@
 """A sample while it is being generated."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from millrace.engines.protocol import Completion, Request
+from millrace.models.tree import Nodes
 from millrace.vocabulary import Finish, Ids
 
 
@@ -18,12 +20,18 @@ class Branch:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     completion: Completion | None = None
+    lineage: Hashable = field(init=False)  # equal among live samples that are equal so far
+
+    def __post_init__(self) -> None:
+        self.lineage = self.request.tokens.tobytes(), self.request.temperature
 
     @property
     def sequence(self) -> Ids:
         return np.concatenate([self.request.tokens, np.array(self.tokens, np.int32)])
 
-    def append(self, token: int, logprob: float, version: int) -> None:
+    def append(self, token: int, logprob: float, version: int, kind: int) -> None:
+        """`kind` is from `twins` of all live samples."""
+        self.lineage = kind, token
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)
@@ -39,3 +47,13 @@ class Branch:
             versions=np.array(self.versions, np.int32),
             finish=finish,
         )
+
+
+def twins(branches: Sequence[Branch]) -> tuple[Nodes, Nodes]:
+    """Samples that are equal so far are of one kind, and only one of them needs computing.
+
+    Returns one sample [U] of each kind, and each sample's kind [B].
+    """
+    numbers: dict[Hashable, int] = {}
+    kinds = np.array([numbers.setdefault(branch.lineage, len(numbers)) for branch in branches])
+    return np.unique(kinds, return_index=True)[1], kinds

@@ -9,7 +9,7 @@ R query heads for each key head, D the size of a head, E the hidden size, W the 
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,13 +18,14 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from millrace.engines.protocol import Request
-from millrace.engines.torch.branch import Branch
+from millrace.engines.torch.branch import Branch, twins
 from millrace.engines.torch.history import Histories, Past, extend
 from millrace.models.attention import Call, attention_weights, bias_from
 from millrace.models.policy import Policy
 from millrace.models.tree import build_tree
 from millrace.vocabulary import Ids
 
+_FEW = 4  # twins, which cost less to compute than to leave out
 _RESERVE = 128  # tokens of room for growth, which spares the heap the gaps of outgrown stores
 
 
@@ -90,7 +91,20 @@ class Cohort:
 
         tokens = np.array([branch.tokens[-1] for branch in branches])
         positions = np.array([len(b.request.tokens) + len(b.tokens) - 1 for b in branches])
-        return policy.run(tokens, positions, attend)
+        firsts, kinds = twins(branches)
+        if len(branches) - len(firsts) <= _FEW:
+            return policy.run(tokens, positions, attend)
+        gather, spread = policy.tensor(firsts), policy.tensor(kinds)
+
+        def attend_all(call: Call) -> Tensor:
+            """Each twin stores keys and values of its own, for when they part."""
+            query, key, value = (
+                x.transpose(0, 1).index_select(0, spread).transpose(0, 1)
+                for x in (call.query, call.key, call.value)
+            )
+            return attend(replace(call, query=query, key=key, value=value)).index_select(0, gather)
+
+        return policy.run(tokens[firsts], positions[firsts], attend_all)[spread]
 
     def retire(self) -> None:
         """Drops finished samples. The last live ones move into their rows."""

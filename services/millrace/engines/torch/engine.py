@@ -8,7 +8,7 @@ import torch
 
 from millrace.engines.protocol import Version, require_same_tensors
 from millrace.engines.queueing import Order, QueueingEngine
-from millrace.engines.torch.branch import Branch
+from millrace.engines.torch.branch import Branch, twins
 from millrace.engines.torch.cohort import Cohort, cache_tokens
 from millrace.engines.torch.history import Histories
 from millrace.engines.torch.linear import PackedLinears
@@ -62,14 +62,16 @@ class TorchEngine(QueueingEngine):
         states = [self._kind.decode(self._policy, warm)] if warm else []
         states += [cohort.prefill() for cohort in cold]
         branches = [branch for cohort in self._cohorts for branch in cohort.branches]
+        firsts, kinds = twins(branches)
         tokens, logprobs = draw(
-            self._policy.head(torch.cat(states)),
-            [branch.request.temperature for branch in branches],
+            self._policy.head(torch.cat(states)[self._policy.tensor(firsts)]),
+            [branches[first].request.temperature for first in firsts],
+            self._policy.tensor(kinds),
             [branch.random.random() for branch in branches],
         )
-        drawn = zip(branches, tokens.tolist(), logprobs.tolist(), strict=True)
-        for branch, token, logprob in drawn:
-            branch.append(token, logprob, self._version)
+        drawn = zip(branches, tokens.tolist(), logprobs.tolist(), kinds.tolist(), strict=True)
+        for branch, token, logprob, kind in drawn:
+            branch.append(token, logprob, self._version, kind)
         for cohort in self._cohorts:
             cohort.retire()
         self._cohorts = [cohort for cohort in self._cohorts if cohort.branches]

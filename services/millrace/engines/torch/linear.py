@@ -36,13 +36,13 @@ class PackedLinears:
                 if policy.packs:  # recurrent layers read their linear ones' weights
                     self._sole.add(f"{name}.weight")
         self._products = [_Product(layers) for layers in families.values()]
-        for product in self._products:
-            product.pack([layer.weight for layer in product.layers.values()])
         for name, parameter in model.named_parameters() if self._sole else ():
-            if name in self._sole:
-                parameter.data = parameter.new_tensor(torch.nan).expand_as(parameter)
-            else:
+            if name not in self._sole:
                 parameter.data = parameter.clone()  # lets go of the mapped file
+        for product in self._products:
+            product.pack(weights := [layer.weight for layer in product.layers.values()])
+            for weight in weights if self._sole else ():  # at once, so that the next has its room
+                weight.data = weight.new_tensor(torch.nan).expand_as(weight)
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         """Sets the policy's weights: all of them, or its adapter's."""

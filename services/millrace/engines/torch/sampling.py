@@ -7,8 +7,10 @@ from torch.nn.functional import pad
 _BLOCK = 256
 
 
-def draw(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> tuple[Tensor, Tensor]:
-    """Tokens [N] and their log-probs [N], from logits [N, V] and a number in [0, 1) for each.
+def draw(
+    logits: Tensor, temperatures: list[float], rows: Tensor, uniforms: list[float]
+) -> tuple[Tensor, Tensor]:
+    """Tokens [N] and their log-probs [N], each from a row of logits [U, V] and a uniform number.
 
     Inverts the cumulative distribution in two stages, blocks and then tokens, so that the long
     sum is short and in float64. Temperature 0 takes the likeliest token, with its raw log-prob.
@@ -22,11 +24,10 @@ def draw(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> tu
     masses = blocks.sum(-1)
     if not masses.isfinite().all():
         raise FloatingPointError("the model's logits are not finite")
-    block, rest = _invert(masses, logits.new_tensor(uniforms, dtype=torch.float64))
-    rows = torch.arange(len(probs), device=probs.device)
+    block, rest = _invert(masses[rows], logits.new_tensor(uniforms, dtype=torch.float64))
     tokens = block * _BLOCK + _invert(blocks[rows, block], rest)[0]
     if 0 in temperatures:
-        tokens = tokens.where(logits.new_tensor(temperatures) > 0, probs.argmax(-1))
+        tokens = tokens.where(logits.new_tensor(temperatures)[rows] > 0, probs.argmax(-1)[rows])
     return tokens, probs[rows, tokens].log()
 
 
