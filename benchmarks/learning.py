@@ -29,7 +29,7 @@ def race(seed: int) -> dict:
     work, found = runs.work_folder("learning"), {side: [] for side in SIDES}
     job = {"extends": str(RECIPES / "quickstart.yaml"), "seed": seed, "eval": {"every": EVERY}}
     command = [*runs.PEER, "short", RECIPES / "data/larger-train.jsonl", work / "trl"]
-    command += ["--micro-batch", 16, "--steps", 40, "--seed", seed, "--evaluate-every", EVERY]
+    command += ["--steps", 40, "--seed", seed, "--evaluate-every", EVERY]
     trainers = partial(runs.train, job, work), partial(runs.measure, command, work / "trl")
     for side, run in zip(SIDES, trainers, strict=True):
         run(slice(None), partial(reached, work / side, time.time(), found[side]))

@@ -22,6 +22,15 @@ import workloads
 
 RECIPES = Path(__file__).resolve().parents[1] / "recipes"
 QUICKSTART_SYSTEM, QUICKSTART_RATE = {"role": "system", "content": "Answer briefly."}, 3e-5
+# The fastest for each workload, in float32 and in bfloat16; docs/performance.md has the search.
+MICRO_BATCH = {
+    "short": (32, 16),
+    "reasoning": (8, 2),
+    "document": (4, 1),
+    "story": (8, 2),
+    "pairs": (24, 16),
+    "turns": (8, 4),
+}
 
 
 class Recorder(TrainerCallback):
@@ -90,6 +99,7 @@ def build(args, workload, score):
     # Plain bfloat16 is fastest, but rounds updates away; to learn, it gets float32 master weights.
     narrow, learning = torch.cpu._is_avx512_bf16_supported(), bool(args.evaluate_every)
     loading = {"dtype": "bfloat16" if narrow and not learning else "float32"}
+    micro_batch = args.micro_batch or MICRO_BATCH[args.workload][narrow]
     settings = {
         "output_dir": str(args.output),
         "seed": args.seed,
@@ -100,8 +110,8 @@ def build(args, workload, score):
         "learning_rate": QUICKSTART_RATE if learning else workloads.LEARNING_RATE,
         "lr_scheduler_type": "constant",
         "max_completion_length": workload.max_tokens,
-        "per_device_train_batch_size": args.micro_batch,
-        "gradient_accumulation_steps": samples // args.micro_batch,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": samples // micro_batch,
         "max_steps": args.steps,
         "save_strategy": "no",
         "report_to": "none",
@@ -149,7 +159,7 @@ def main():
     parser.add_argument("workload", choices=workloads.WORKLOADS)
     parser.add_argument("rows", type=Path)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--micro-batch", type=int, required=True)
+    parser.add_argument("--micro-batch", type=int)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--feature", choices=["lora", "kl", "teacher", "sdpo", "turns"])

@@ -15,8 +15,6 @@ import runs
 import workloads
 
 ENDLESS, LOOK_SECONDS = 1000, 0.1
-# TRL's fastest micro-batch for each workload; docs/performance.md has the search.
-MICRO_BATCH = {"short": 16, "reasoning": 2, "document": 1, "story": 2, "pairs": 16, "turns": 4}
 READER = {"environment": f"{runs.HERE / 'workloads.py'}:Reader", "max_turns": workloads.TURNS}
 FEATURES = {
     "lora": {"model": {"path": workloads.MODEL, "lora": {"rank": workloads.LORA_RANK}}},
@@ -80,7 +78,7 @@ def compare(name: str) -> dict:
     workloads.write_rows(workload := workloads.WORKLOADS[base], rows := work / "rows.jsonl")
     job = runs.job_for(workload, rows) | FEATURES.get(name, {})
     job["train"]["steps"] = ENDLESS
-    command = [*runs.PEER, base, rows, work / "peer", "--micro-batch", MICRO_BATCH[base]]
+    command = [*runs.PEER, base, rows, work / "peer"]
     command += ["--steps", ENDLESS] + ["--feature", name] * (name in FEATURES)
     with ExitStack() as stack:
         stack.callback((theirs := Side(command, work / "peer", warm=1)).end)
