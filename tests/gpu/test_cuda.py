@@ -53,8 +53,8 @@ def test_training_from_a_checkpoint_and_through_a_sleep_equals_the_cpus(on_cpu, 
     sharded.assert_same(sharded.run(name, folder, ALONE, DEVICE, resume=1), expected[name])
 
 
-@pytest.mark.skipif(GPUS < 2, reason="it takes two GPUs")
-def test_two_gpus_equal_the_cpu(on_cpu, pytestconfig):
+@only_cuda
+def test_two_ranks_equal_the_cpu(on_cpu, pytestconfig):
     folder, expected = on_cpu
     env = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath / "services")}
     subprocess.run(sharded.launch(folder, "cuda"), cwd=pytestconfig.rootpath, env=env, check=True)
@@ -82,12 +82,13 @@ def test_flex_attention_is_chosen_and_matches_plain_transformers(models, kind, d
         assert error.norm() < tolerance * parameter.grad.norm(), name
 
 
-def test_compiled_blocks_give_the_same_gradient(models):
-    algorithms = [Algorithm()]
+@pytest.mark.parametrize("name", ["reinforce_pp", "lora", "sdpo"])
+def test_compiled_layers_give_the_same_gradient(models, name):
+    kind, algorithm, options = sharded.CASES[name]
     plain, compiled = (
         gradients_of(
-            trainer_for(models(), algorithms, device=DEVICE, compile=on),
-            lessons_for(models(), algorithms),
+            trainer_for(models(kind), [algorithm], device=DEVICE, compile=on, **options),
+            lessons_for(models(kind), [algorithm]),
         )[0]
         for on in (False, True)
     )

@@ -79,7 +79,12 @@ def assert_same(found, expected):
 
 if __name__ == "__main__":
     rank, folder = int(os.environ["RANK"]), Path(sys.argv[1])
-    device = pick_device(sys.argv[2], rank)
+    device = pick_device(sys.argv[2], rank % max(1, torch.cuda.device_count()))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if torch.cuda.device_count() == 1:
+        # NCCL lets ranks share a GPU only if it takes them for different hosts.
+        os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo"}
     ranks = Ranks.join(device, "env://", rank, 2)
     results = {
         (n, resume): run(n, folder, ranks, device, resume) for n in CASES for resume in (0, 1)

@@ -42,8 +42,23 @@ def test_a_shortened_layer_keeps_less_and_computes_the_same(tmp_path, monkeypatc
     spec = replace(tiny.exact_spec(tmp_path), lora=lora)
     short = Policy(spec, tiny.CPU)
     for name in ("make_lean", "shorten"):
-        monkeypatch.setattr(f"millrace.models.policy.{name}", lambda _: None)
+        monkeypatch.setattr(f"millrace.models.policy.{name}", lambda *_: [])
     (less, *found), (more, *expected) = map(results, (short, Policy(spec, tiny.CPU)))
     assert short.packs
     assert less < more or lora
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora"), [("qwen3", None), ("llama", Lora(4, 8)), ("gemma2", None)]
+)
+def test_compiled_layers_and_logits_compute_the_same(models, kind, lora):
+    """Traced as for any device, but run without making kernels, which tests/gpu does."""
+    spec, graphs = tiny.exact_spec(models(kind), lora=lora), []
+    trace = torch._dynamo.lookup_backend("aot_eager")
+    with torch.compiler.set_stance(force_backend=lambda *a: graphs.append(a) or trace(*a)):
+        policy = Policy(spec, tiny.CPU, compiled=True)
+        assert not graphs
+        found = results(policy)
+    assert len(graphs) >= 6
+    torch.testing.assert_close(found[1:], results(Policy(spec, tiny.CPU))[1:], atol=1e-5, rtol=1e-4)

@@ -192,7 +192,7 @@ class Train(Section):
     activation_checkpointing: Literal["auto", "always", "never"] = "auto"
     """Recomputes layers in the backward pass; `auto` for packs that would not fit."""
     compile: bool = False
-    """Runs the feed-forward blocks and norms through `torch.compile`."""
+    """Runs the layers and the logits through `torch.compile`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,22 +12,12 @@ from torch.nn.functional import pad
 
 from millrace.errors import describe
 from millrace.models.attention import Call, TreeAttention
+from millrace.models.fusion import fused
 from millrace.models.tree import Tree, build_tree
 
 log = logging.getLogger(__name__)
 
 _BLOCK = 128
-
-
-@cache
-def _kernel(device: str) -> Any:
-    # Only CUDA compiles it with a backward pass. Elsewhere it runs densely, for tests.
-    if device != "cuda":
-        return flex_attention
-    kernel = torch.compile(flex_attention)
-    # Past the limit it would run densely, and each model and mode of a long-lived worker counts.
-    torch._dynamo.config.recompile_limit = 256
-    return kernel
 
 
 class FlexTreeAttention:
@@ -48,7 +37,9 @@ class FlexTreeAttention:
         def cap(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (score / softcap).tanh() * softcap
 
-        output: Tensor = _kernel(call.query.device.type)(
+        # Only CUDA compiles it with a backward pass. Elsewhere it runs densely, for tests.
+        kernel: Any = fused(flex_attention) if call.query.is_cuda else flex_attention
+        output: Tensor = kernel(
             *(pad(x, (0, 0, 0, self._spare))[None] for x in (call.query, call.key, call.value)),
             score_mod=cap if softcap else None,
             block_mask=self._masks[call.window],

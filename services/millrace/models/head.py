@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
+from millrace.models.fusion import fused
 from millrace.models.lean import recomputed
 
 # How many logits are widened to float32 at a time. On a CPU they stay in its cache.
@@ -23,7 +24,8 @@ class Head:
     Whatever an architecture does to its logits (scale, bias, soft-capping) is therefore kept.
     """
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, compiled: bool = False) -> None:
+        self._log_sum = fused(_log_sum) if compiled else _log_sum_in_blocks
         self._model = copy.copy(model)
         self._model._modules = {**model._modules, model.base_model_prefix: _Bypass()}
         self._linear: Any = model.get_output_embeddings()
@@ -53,7 +55,9 @@ class Head:
     def logprobs(self, hidden: Tensor, rows: Tensor, tokens: Tensor, temperature: float) -> Tensor:
         """Entries [T] of `log_softmax`, without its table. They must be distinct."""
         entries: Any = _Entries
-        found: Tensor = entries.apply(rows, tokens, temperature, *self._slices(hidden))
+        found: Tensor = entries.apply(
+            rows, tokens, temperature, self._log_sum, *self._slices(hidden)
+        )
         return found
 
     def _slices(self, hidden: Tensor) -> Sequence[Tensor]:
@@ -92,7 +96,7 @@ class _Entries(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, tokens: Tensor, temperature: float, *slices: Tensor
+        ctx: Any, rows: Tensor, tokens: Tensor, temperature: float, log_sum: Any, *slices: Tensor
     ) -> Tensor:
         width, slices = slices[0].shape[1], tuple(each.detach() for each in slices)
         ctx.places = [(tokens // width == n).nonzero()[:, 0] for n in range(len(slices))]
@@ -100,7 +104,7 @@ class _Entries(torch.autograd.Function):
         for logits, own in zip(slices, ctx.places, strict=True):
             found[own] = _tempered(logits[rows[own], columns[own]], temperature).double()
         keep = any(ctx.needs_input_grad)
-        sums = torch.stack([_log_sum(each, temperature, keep) for each in slices])  # [S, N]
+        sums = torch.stack([log_sum(each, temperature, keep) for each in slices])  # [S, N]
         whole = sums.logsumexp(0)
         found = (found - whole[rows]).float()
         ctx.save_for_backward(rows, columns, found, (sums - whole).exp().float(), *slices)
@@ -117,19 +121,22 @@ class _Entries(torch.autograd.Function):
         for probs, share, own in zip(slices, shares, ctx.places, strict=True):
             probs.mul_((-totals * share)[:, None].to(probs.dtype))
             probs[rows[own], columns[own]] = chosen[own]
-        return None, None, None, *slices
+        return None, None, None, None, *slices
 
 
 def _log_sum(logits: Tensor, temperature: float, overwrite: bool) -> Tensor:
     """Each row's log-sum-exp in float64. Softmax is one fused pass, and its peak tells the sum."""
-    sums, size = [], (_CPU_BLOCK if logits.is_cpu else _GPU_BLOCK) // logits.shape[1]
-    for block in logits.split(max(2, size)):
-        wide = _tempered(block, temperature)
-        probs = wide.softmax(-1)
-        sums.append(wide.amax(-1).double() - probs.amax(-1).double().log())
-        if overwrite:
-            block.copy_(probs)
-    return torch.cat(sums)
+    wide = _tempered(logits, temperature)
+    probs = wide.softmax(-1)
+    sums = wide.amax(-1).double() - probs.amax(-1).double().log()
+    if overwrite:
+        logits.copy_(probs)
+    return sums
+
+
+def _log_sum_in_blocks(logits: Tensor, temperature: float, overwrite: bool) -> Tensor:
+    size = max(2, (_CPU_BLOCK if logits.is_cpu else _GPU_BLOCK) // logits.shape[1])
+    return torch.cat([_log_sum(block, temperature, overwrite) for block in logits.split(size)])
 
 
 def in_chunks(function: Callable[[slice], Tensor], size: int, chunk: int) -> Tensor:

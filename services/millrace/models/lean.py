@@ -52,6 +52,12 @@ def _agrees(module: nn.Module, lean: Any) -> bool:
         return False
 
 
+def by_hand(*linears: nn.Module) -> bool:
+    """Whether a backward pass of ours serves these layers. The compiler makes its own."""
+    wanted = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return wanted and all(type(each) is nn.Linear for each in linears)
+
+
 def _gated(module: Any, inputs: Tensor) -> Tensor:
     return down(module, module.gate_proj(inputs), module.up_proj(inputs))
 
@@ -61,7 +67,7 @@ def down(mlp: Any, gate: Tensor, up: Tensor) -> Tensor:
     linear = mlp.down_proj
     if not torch.is_grad_enabled():
         outputs: Tensor = linear.forward(mlp.act_fn(gate).mul_(up))
-    elif type(linear) is nn.Linear and linear.bias is None:
+    elif by_hand(linear) and linear.bias is None:
         apply: Any = _Down.apply
         outputs = apply(gate, up, linear.weight, mlp.act_fn)
     else:

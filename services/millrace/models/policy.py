@@ -5,6 +5,7 @@ Shapes: N positions computed, T chosen tokens, E the hidden size.
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -70,7 +71,7 @@ class Policy:
         for parameter in model.eval().requires_grad_(False).parameters():
             if parameter.dtype != self.weights_dtype:
                 parameter.copy_(parameter.to(self.weights_dtype))
-        self.head, self.shape = Head(model), Shape.of(model.config.get_text_config())
+        self.head, self.shape = Head(model, compiled), Shape.of(model.config.get_text_config())
         self.vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
         self.chunk = max(1, (3 * 2**24 if device.type == "cpu" else 2**28) // self.vocabulary)
         self.layers = [
@@ -79,8 +80,10 @@ class Policy:
         self._root: Any = Root(model).to(device if ranks.size == 1 else "cpu")
         if device.type == "cpu" and not compiled:
             make_lean(model)
-            shorten(self.layers)
-        calls = probe(model, self.head)
+        others = shorten(self.layers, compiled) if compiled or device.type == "cpu" else []
+        # Kernels are tuned to the first size that they meet, which should not be the probe's.
+        with torch.compiler.set_stance("force_eager") if compiled else nullcontext():
+            calls = probe(model, self.head)
         if ranks.size > 1:
             self._root = ranks.shard(model, reversed(self.layers))
         self.parameters = versioned(model, spec)
@@ -95,7 +98,7 @@ class Policy:
         self._recomputes = False
         for layer in self.layers:
             layer.forward = partial(self._run_layer, layer.forward)
-        for module in model.modules() if compiled else ():
+        for module in (m for layer in others for m in layer.modules()) if compiled else ():
             if type(module).__name__.endswith(("MLP", "RMSNorm")):
                 module.compile(dynamic=True)
 

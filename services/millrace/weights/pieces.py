@@ -105,7 +105,7 @@ def patch(arrays: Sequence[Bits], piece: wire.Piece) -> None:
             planes = zstd.ZstdDecompressor(options=_BOUNDED).decompress(piece.gaps, 4 * expected)
         except zstd.ZstdError as error:
             raise ValueError(str(error)) from None
-        gaps = np.stack(np.frombuffer(planes, np.uint8).reshape(4, -1), 1).view("<u4")
+        gaps = np.frombuffer(planes, np.uint8).reshape(4, -1).T.copy().view("<u4")
         places = gaps.cumsum(dtype=np.intp)
         expected = int(np.count_nonzero(places < len(target)))
         places = places[:expected]
