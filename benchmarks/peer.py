@@ -22,7 +22,7 @@ import workloads
 
 RECIPES = Path(__file__).resolve().parents[1] / "recipes"
 QUICKSTART_SYSTEM, QUICKSTART_RATE = {"role": "system", "content": "Answer briefly."}, 3e-5
-# The fastest for each workload, in float32 and in bfloat16; docs/performance.md has the search.
+# In float32 and in bfloat16. The first three are the fastest in a search: docs/performance.md.
 MICRO_BATCH = {
     "short": (32, 16),
     "reasoning": (8, 2),

@@ -82,7 +82,7 @@ def test_flex_attention_is_chosen_and_matches_plain_transformers(models, kind, d
         assert error.norm() < tolerance * parameter.grad.norm(), name
 
 
-@pytest.mark.parametrize("name", ["reinforce_pp", "lora", "sdpo"])
+@pytest.mark.parametrize("name", ["grpo", "reinforce_pp", "lora", "sdpo"])
 def test_compiled_layers_give_the_same_gradient(models, name):
     kind, algorithm, options = sharded.CASES[name]
     plain, compiled = (

@@ -216,11 +216,12 @@ def test_a_gradient_that_is_not_finite_changes_nothing_and_is_counted(models):
 def test_small_updates_add_up_behind_bfloat16_weights(models):
     policy = Policy(ModelSpec(str(models()), compute_dtype="bfloat16"), tiny.CPU)
     optimizer, name = Optimizer(policy, AdamSettings()), "model.norm.weight"
-    start = optimizer.master[name].clone()
+    optimizer.master[name].fill_(1)  # undithered, so that none is near another value
     for _ in range(100):
         policy.parameters[name].sum().backward()
         optimizer.step(1e-6)
-    assert (start - optimizer.master[name]).tolist() == pytest.approx([1e-4] * 32, rel=0.05)
+    assert (1 - optimizer.master[name]).tolist() == pytest.approx([1e-4] * 32, rel=0.02)
+    assert (policy.parameters[name] == 1).all()
 
 
 def test_an_update_far_below_the_rounding_moves_the_version_by_as_much_on_average(models):

@@ -133,6 +133,7 @@ def test_a_wrong_secret_or_attempt_gets_nothing(publisher, wrong, code):
     [
         {"tensor": 1},
         {"values": b"123"},
+        {"values": b"1234"},
         {"gaps": b"junk", "values": b"12"},
         {"gaps": pieces.zstd.compress(bytes([3, 13, *bytes(6)])), "values": b"12"},
     ],
